@@ -1,0 +1,1 @@
+"""The numerical building blocks. Nothing here reads, writes or prints."""

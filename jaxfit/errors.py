@@ -1,0 +1,9 @@
+"""What jaxfit raises when the fault is not its own."""
+
+
+class InputError(ValueError):
+    """A file, setting or folder that cannot be used. The message is one line: cause, then remedy."""
+
+
+class InputWarning(UserWarning):
+    """An input was usable, but only after a guess or a repair."""

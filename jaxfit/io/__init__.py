@@ -1,0 +1,1 @@
+"""Reading and writing files. Axis order and units are converted here and nowhere else."""

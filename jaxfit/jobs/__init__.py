@@ -1,0 +1,1 @@
+"""Whole tasks: arrays in, one result out."""
