@@ -1,0 +1,112 @@
+"""Grids as files state them, and their resampling to cubic voxels."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxfit.errors import InputError
+from jaxfit.io import limits
+
+_MAX_DRIFT_VOXELS = 0.02  # rounding in a header moves the far corner by less
+_MAX_GROWTH = 200  # of the number of voxels in resampling; real cells stay far below
+
+
+@dataclass(frozen=True, eq=False)
+class FileGrid:
+    """`values_zyx[k, j, i]` lies at `origin_xyz + steps_xyz @ (i, j, k)`, in Å."""
+
+    values_zyx: np.ndarray
+    steps_xyz: np.ndarray
+    origin_xyz: np.ndarray
+    placed_by: str
+    warnings: tuple[str, ...] = ()
+
+
+def check_shape(shape_xyz: tuple[int, ...], name: str) -> None:
+    """Refuse what is no volume, or too large, from its dimensions alone."""
+    box = "×".join(map(str, shape_xyz))
+    if len(shape_xyz) != 3 or min(shape_xyz) < 2:
+        what = "a 2-D image" if sum(n > 1 for n in shape_xyz) == 2 else "an array"
+        raise InputError(f"{name} is {what} ({box}), not a volume; give a 3-D map.")
+    if math.prod(shape_xyz) > limits.MAX_VOXELS:
+        raise InputError(
+            f"{name} claims {box} voxels, over the limit of {limits.MAX_VOXELS:,}; "
+            "bin or crop the map, or check that the file is not damaged."
+        )
+
+
+def check_memory(size_bytes: int, name: str) -> None:
+    """Refuse what would end in the kernel killing the process."""
+    if size_bytes > 2**30:
+        import psutil
+
+        if size_bytes > psutil.virtual_memory().available:
+            raise InputError(
+                f"{name} does not fit in memory (it needs {size_bytes / 2**30:.1f} GiB); bin or crop the map."
+            )
+
+
+def cubic_voxel_size(grid: FileGrid) -> float | None:
+    """The voxel size, if the grid can be used as it is."""
+    size = float(f"{np.median(np.diag(grid.steps_xyz)):.7g}")  # the digits that float32 holds
+    drift = np.abs(grid.steps_xyz - size * np.eye(3)) @ grid.values_zyx.shape[::-1]
+    return size if drift.max() <= _MAX_DRIFT_VOXELS * size else None
+
+
+def resampled(grid: FileGrid, name: str) -> FileGrid:
+    """The same density on cubic voxels of the finest spacing, over the grid's bounding box."""
+    from scipy import ndimage
+
+    spacings = np.linalg.norm(grid.steps_xyz, axis=0)
+    size = float(spacings.min())
+    last_xyz = np.array(grid.values_zyx.shape[::-1]) - 1
+    corners_xyz = np.array(list(itertools.product((0, 1), repeat=3))) * last_xyz @ grid.steps_xyz.T
+    low_xyz = np.ceil(corners_xyz.min(axis=0) / size - 1e-3) * size
+    shape_xyz = np.floor((corners_xyz.max(axis=0) - low_xyz) / size + 1e-3) + 1
+    spacing_text = "×".join(f"{s:.4g}" for s in spacings)
+    if shape_xyz.min() < 2 or shape_xyz.prod() > min(limits.MAX_VOXELS, _MAX_GROWTH * grid.values_zyx.size):
+        raise InputError(
+            f"{name} has a cell too uneven to resample (voxels of {spacing_text} Å); "
+            "correct the header or give --voxel-size."
+        )
+    check_memory(4 * int(shape_xyz.prod()) + 8 * grid.values_zyx.size, name)
+    to_index = np.linalg.inv(grid.steps_xyz)
+    matrix_zyx, offset_zyx = (to_index * size)[::-1, ::-1], (to_index @ low_xyz)[::-1]
+    shape_zyx = tuple(int(n) for n in shape_xyz[::-1])
+    skewed = np.abs(grid.steps_xyz - np.diag(spacings)).max() > 1e-6 * size
+    if skewed:
+        # The box has corners that the cell lacks: they get the solvent's level, not a step to zero.
+        level = float(np.median(grid.values_zyx))
+        values = ndimage.affine_transform(
+            grid.values_zyx, matrix_zyx, offset_zyx + 1e-9, shape_zyx, order=3, mode="constant", cval=level
+        )
+    else:
+        values = grid.values_zyx
+        for axis, count in enumerate(shape_zyx):  # one axis at a time is many times faster
+            values = _stretched(values, axis, np.arange(count) * matrix_zyx[axis, axis])
+    cause = f"a skewed cell with voxels of {spacing_text} Å" if skewed else f"voxels of {spacing_text} Å"
+    note = f"{name} has {cause}; it was resampled to cubic voxels of {size:.4g} Å."
+    return FileGrid(
+        values, size * np.eye(3), grid.origin_xyz + low_xyz, grid.placed_by, (*grid.warnings, note)
+    )
+
+
+def _stretched(values: np.ndarray, axis: int, indices: np.ndarray) -> np.ndarray:
+    from scipy import ndimage
+
+    count = values.shape[axis]
+    if len(indices) == count and abs(indices[-1] - (count - 1)) < 1e-4:
+        return values
+    spline = ndimage.spline_filter1d(values, 3, axis, output=np.float32, mode="mirror")
+    result = np.zeros((*values.shape[:axis], len(indices), *values.shape[axis + 1 :]), np.float32)
+    for shift in (-1, 0, 1, 2):
+        knots = np.floor(indices).astype(int) + shift
+        gap = np.abs(indices - knots)
+        weights = (np.maximum(2 - gap, 0) ** 3 - 4 * np.maximum(1 - gap, 0) ** 3) / 6  # the cubic B-spline
+        mirrored = count - 1 - np.abs(knots % (2 * count - 2) - (count - 1))
+        result += spline.take(mirrored, axis) * weights.astype(np.float32).reshape(-1, *(1,) * (2 - axis))
+    return result

@@ -1,0 +1,93 @@
+"""Telling maps from models by content."""
+
+from __future__ import annotations
+
+import re
+from os import PathLike
+from pathlib import Path
+from typing import Literal
+
+from jaxfit.errors import InputError
+from jaxfit.io.accessions import parse_accession
+from jaxfit.io.mrc import parse_header
+from jaxfit.io.situs import parse_situs_header
+from jaxfit.io.streams import open_unpacked, plain_text
+
+Format = Literal["mrc", "situs", "pdb", "cif"]
+Kind = Literal["map", "model"]
+KINDS: dict[Format, Kind] = {"mrc": "map", "situs": "map", "pdb": "model", "cif": "model"}
+
+_HEAD_BYTES = 2**16
+_HTML = re.compile(rb"\s*<(!doctype|html|head|body|\?xml|!--|h1|title)", re.IGNORECASE)
+_CIF = re.compile(rb"^[ \t]*(data_|_atom_site\.)", re.IGNORECASE | re.MULTILINE)
+_PDB = re.compile(rb"^(ATOM[ \d\t]|HETATM|HEADER|REMARK|CRYST1|MODEL |COMPND|TITLE |SEQRES)", re.MULTILINE)
+_ARCHIVES = {b"PK\x03\x04": "zip", b"\xfd7zX": "xz", b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x9d\x90": "compress"}
+
+
+class WrongKindError(InputError):
+    """A model was given where a map is needed, or a map where a model is."""
+
+
+def file_kind(source: str | PathLike[str]) -> Kind | None:
+    """What a file or accession holds; None if neither or unreadable. Downloads nothing."""
+    if accession := parse_accession(source):
+        return accession.kind
+    try:
+        found = _format_of(_head(Path(source), "file"))
+    except InputError:
+        return None
+    return KINDS[found] if found else None
+
+
+def require_format(path: Path, name: str, kind: Kind) -> Format:
+    """The format of a file that must be of this kind."""
+    head = _head(path, name)
+    found = _format_of(head)
+    if found is None:
+        wanted = "an MRC, CCP4 or Situs map" if kind == "map" else "a PDB or mmCIF model"
+        raise InputError(f"{name} {_diagnosis(head, wanted)}.")
+    if KINDS[found] != kind:
+        raise wrong_kind(name, kind)
+    return found
+
+
+def wrong_kind(name: str, wanted: Kind) -> WrongKindError:
+    """The refusal of an input that is of the other kind."""
+    found = "an atomic model, not a map" if wanted == "map" else "a map, not an atomic model"
+    return WrongKindError(f"{name} is {found}; MAP and MODEL may be swapped, so check their order.")
+
+
+def _head(path: Path, name: str) -> bytes:
+    with open_unpacked(path, name) as stream:
+        return stream.read(_HEAD_BYTES)
+
+
+def _format_of(head: bytes) -> Format | None:
+    if parse_header(head) is not None:
+        return "mrc"
+    text = plain_text(head)
+    if b"\0" in text[:1024] or _HTML.match(text):
+        return None
+    if parse_situs_header(text) is not None:
+        return "situs"
+    if _CIF.search(text):
+        return "cif"
+    return "pdb" if _PDB.search(text) else None
+
+
+def _diagnosis(head: bytes, wanted: str) -> str:
+    text = plain_text(head)
+    if not text.strip():
+        return "is empty; copy or download it again"
+    if _HTML.match(text):
+        return f"is an HTML or XML page, not {wanted}; download the file itself again"
+    if text.startswith(b"version https://git-lfs"):
+        return f"is a Git LFS pointer, not {wanted}; run `git lfs pull`"
+    if head[257:262] == b"ustar":
+        return "is a tar archive; unpack it first"
+    for magic, packer in _ARCHIVES.items():
+        if head.startswith(magic):
+            return f"is packed with {packer}; unpack it first (gzip and bzip2 are read as they are)"
+    if head[208:211] == b"MAP" or (len(head) < 1024 and b"\0" in text):
+        return f"is truncated or has a damaged header, so it is not {wanted}; copy or download it again"
+    return f"is not {wanted}; check the path, or convert the file"

@@ -1,0 +1,8 @@
+"""The largest inputs that are read. All lie well above real use."""
+
+MAX_VOXELS = 2048**3
+MAX_EXTENDED_HEADER_BYTES = 2**28
+MAX_ATOMS = 10_000_000
+MAX_MODEL_BYTES = 2**31  # unpacked
+MAX_COORDINATE_ANGSTROM = 1e6
+MAX_DOWNLOAD_BYTES = 4 * MAX_VOXELS

@@ -1,0 +1,105 @@
+"""Density maps from and to files."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from os import PathLike
+from pathlib import Path
+
+import mrcfile
+import numpy as np
+
+from jaxfit.containers import DensityMap
+from jaxfit.errors import InputError
+from jaxfit.io import limits
+from jaxfit.io.archive import locate
+from jaxfit.io.atomic import write_atomically
+from jaxfit.io.density_checks import checked_values
+from jaxfit.io.grids import FileGrid, check_shape, cubic_voxel_size, resampled
+from jaxfit.io.kinds import WrongKindError, file_kind, require_format
+from jaxfit.io.mrc import read_mrc
+from jaxfit.io.situs import read_situs
+from jaxfit.io.streams import one_line, open_unpacked
+
+__all__ = ["WrongKindError", "checked_map", "file_kind", "read_map", "write_map"]
+
+
+def read_map(
+    source: str | PathLike[str], *, voxel_size: float | None = None, invert: bool = False
+) -> DensityMap:
+    """Read an MRC, CCP4 or Situs map, compressed or not, or an accession such as `EMD-1234`.
+
+    `voxel_size` (Å) overrides the header; `invert` negates the density.
+    """
+    if voxel_size is not None:
+        voxel_size = _checked_voxel_size(voxel_size, "--voxel-size")
+    # Any voxel size will do for the check: a whole download is kept even if its header needs --voxel-size.
+    path, name = locate(source, "map", lambda path, name: _read_grid(path, name, 1.0))
+    grid = _read_grid(path, name, voxel_size)
+    try:
+        values, notes = checked_values(grid.values_zyx, name, invert=invert)
+        grid = dataclasses.replace(grid, values_zyx=values, warnings=grid.warnings + notes)
+        if (size := cubic_voxel_size(grid)) is None:
+            grid = resampled(grid, name)
+            size = float(grid.steps_xyz[0, 0])
+            if not np.isfinite(grid.values_zyx).all():
+                raise InputError(f"{name} holds values too large to resample; scale the density down.")
+    except MemoryError:
+        raise InputError(f"{name} does not fit in memory; bin or crop the map.") from None
+    origin_xyz = _checked_origin(grid.origin_xyz, name)
+    return DensityMap(grid.values_zyx, size, origin_xyz, name, grid.placed_by, grid.warnings)
+
+
+def checked_map(density: DensityMap, *, invert: bool = False) -> DensityMap:
+    """A map built in memory, with the checks, repairs and notices that `read_map` gives a file."""
+    name, values = one_line(density.name), np.asarray(density.values_zyx)
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"{name} holds values of type {values.dtype}; give an array of real numbers.")
+    check_shape(values.shape[::-1], name)
+    size = _checked_voxel_size(density.voxel_size, f"The voxel size of {name}")
+    origin_xyz = _checked_origin(density.origin_xyz, name)
+    values, notes = checked_values(values, name, invert=invert)
+    earlier = (note for note in density.warnings if "inverted contrast" not in note)  # judged anew above
+    return dataclasses.replace(
+        density, values_zyx=values, voxel_size=size, origin_xyz=origin_xyz, warnings=(*earlier, *notes)
+    )
+
+
+def write_map(density: DensityMap, path: str | PathLike[str]) -> None:
+    """Write a float32 MRC file placed by ORIGIN, compressed if `path` ends in .gz or .bz2."""
+    compression = {".gz": "gzip", ".bz2": "bzip2"}.get(Path(path).suffix.lower())
+    with (
+        write_atomically(path) as partial,
+        mrcfile.new(partial, compression=compression, overwrite=True) as mrc,
+    ):
+        mrc.set_data(np.asarray(density.values_zyx, dtype=np.float32))
+        mrc.voxel_size = density.voxel_size
+        mrc.header.origin = tuple(density.origin_xyz)
+        mrc.header.label[0] = "Written by jaxfit"  # mrcfile's own label holds the time
+
+
+def _read_grid(path: Path, name: str, voxel_size: float | None) -> FileGrid:
+    file_format = require_format(path, name, "map")
+    with open_unpacked(path, name) as stream:
+        if file_format == "situs":
+            return read_situs(stream, name, voxel_size)
+        return read_mrc(stream, name, voxel_size, path.stat().st_size)
+
+
+def _checked_voxel_size(voxel_size: float, subject: str) -> float:
+    try:
+        size = float(voxel_size)
+    except (TypeError, ValueError):
+        size = math.nan
+    if not 1e-4 < size < 1e5:
+        raise InputError(f"{subject} is {one_line(voxel_size)}; give one positive number, in Å.")
+    return size
+
+
+def _checked_origin(origin_xyz: tuple[float, ...] | np.ndarray, name: str) -> tuple[float, float, float]:
+    origin = np.asarray(origin_xyz, dtype=np.float64)
+    if origin.shape != (3,) or not (np.abs(origin) < limits.MAX_COORDINATE_ANGSTROM).all():
+        raise InputError(f"{name} has the impossible origin {one_line(origin)}; set it to x, y, z in Å.")
+    x, y, z = (origin + 0.0).tolist()  # adding zero turns -0.0 into 0.0
+    return x, y, z

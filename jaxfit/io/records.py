@@ -1,0 +1,108 @@
+"""Keeping a structure's records true when chains are dropped, renamed or moved."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+
+import gemmi
+import numpy as np
+
+# Crystal symmetry, assembly operators and TLS groups are stated in the deposited frame.
+_FRAME_REMARKS = ("REMARK 285", "REMARK 290", "REMARK 300", "REMARK 350")
+_TLS_WORDS = ("ORIGIN FOR THE GROUP", "T TENSOR", "L TENSOR", "S TENSOR")
+_TLS_TERMS = tuple(f" {tensor}{term}:" for tensor in "TLS" for term in ("11", "21", "31", "33", "13"))
+
+
+def keep_records_of(structure: gemmi.Structure, chain_ids: Mapping[str, str]) -> None:
+    """Drop the records that name a chain outside `chain_ids`; rename the chains of the others by it."""
+
+    def kept(*addresses: gemmi.AtomAddress | gemmi.ModRes) -> bool:
+        if any(address.chain_name not in chain_ids for address in addresses):
+            return False
+        for address in addresses:
+            address.chain_name = chain_ids[address.chain_name]
+        return True
+
+    def sheet_kept(sheet: gemmi.Sheet) -> bool:
+        for index in reversed(range(len(sheet.strands))):
+            strand = sheet.strands[index]
+            if not kept(strand.start, strand.end):
+                del sheet.strands[index]
+            elif not kept(strand.hbond_atom1, strand.hbond_atom2):
+                strand.hbond_atom1 = strand.hbond_atom2 = gemmi.AtomAddress()
+        return len(sheet.strands) > 0
+
+    for records, test in (
+        (structure.helices, lambda helix: kept(helix.start, helix.end)),
+        (structure.sheets, sheet_kept),
+        (structure.connections, lambda link: kept(link.partner1, link.partner2)),
+    ):
+        for index in reversed(range(len(records))):
+            if not test(records[index]):
+                del records[index]
+    structure.cispeps = [cis for cis in structure.cispeps if kept(cis.partner_c, cis.partner_n)]
+    structure.mod_residues = [modified for modified in structure.mod_residues if kept(modified)]
+
+
+def keep_chains(structure: gemmi.Structure, chain_ids: set[str]) -> None:
+    """Remove all other chains, with the records that name them."""
+    model = structure[0]
+    for index in reversed(range(len(model))):
+        if model[index].name not in chain_ids:
+            del model[index]
+    keep_records_of(structure, {name: name for name in chain_ids})
+    present = {span.subchain_id() for span in model.subchains()}
+    for index in reversed(range(len(structure.entities))):
+        entity = structure.entities[index]
+        entity.subchains = [name for name in entity.subchains if name in present]
+        if not entity.subchains:
+            del structure.entities[index]
+    _drop_assemblies(structure)
+
+
+def keep_bonds(structure: gemmi.Structure, serials: np.ndarray) -> None:
+    """Reduce CONECT to the atoms that are there. Atoms with ambiguous serial numbers get new ones."""
+    bonds = structure.conect_map
+    ordered = np.sort(serials)
+    repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+    renumber = len(repeated) > 0 or ordered[0] <= 0
+    if renumber:
+        structure.assign_serial_numbers()
+    if bonds:
+        structure.clear_conect()
+        rows = np.flatnonzero(np.isin(serials, list(bonds)) & ~np.isin(serials, repeated))
+        new = {int(serials[row]): int(row + 1 if renumber else serials[row]) for row in rows}
+        pairs = [(a, b) for a, others in bonds.items() for b in others if a in new and b in new]
+        counts = Counter(pairs)  # a repeated partner states the bond's order
+        for a, b in sorted({(min(pair), max(pair)) for pair in counts}):
+            structure.add_conect(new[a], new[b], max(counts[a, b], counts[b, a]))
+
+
+def moved(structure: gemmi.Structure, rotation: np.ndarray, translation_xyz: np.ndarray) -> gemmi.Structure:
+    """A copy at x' = rotation @ x + translation, without the records that held only in the old frame."""
+    structure = structure.clone()
+    transform = gemmi.Transform(gemmi.Mat33(rotation.tolist()), gemmi.Vec3(*translation_xyz.tolist()))
+    structure[0].transform_pos_and_adp(transform)
+    structure.cell, structure.spacegroup_hm, structure.has_origx = gemmi.UnitCell(), "P 1", False
+    for operator in structure.ncs:
+        turned = transform.combine(operator.tr).combine(transform.inverse())
+        operator.tr.mat.fromlist(turned.mat.tolist())
+        operator.tr.vec.fromlist(turned.vec.tolist())
+    for index in reversed(range(len(structure.connections))):
+        if structure.connections[index].asu == gemmi.Asu.Different:  # a bond to a crystal neighbour
+            del structure.connections[index]
+    _drop_assemblies(structure)
+    structure.raw_remarks = [line for line in structure.raw_remarks if not _is_tls(line)]
+    if "_cell.Z_PDB" in structure.info:
+        del structure.info["_cell.Z_PDB"]
+    return structure
+
+
+def _drop_assemblies(structure: gemmi.Structure) -> None:
+    structure.assemblies.clear()
+    structure.raw_remarks = [line for line in structure.raw_remarks if not line.startswith(_FRAME_REMARKS)]
+
+
+def _is_tls(line: str) -> bool:
+    return line.startswith("REMARK   3") and any(word in line for word in _TLS_WORDS + _TLS_TERMS)
