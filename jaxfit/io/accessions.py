@@ -31,7 +31,7 @@ def parse_accession(source: str | os.PathLike[str]) -> Accession | None:
     flags = re.IGNORECASE | re.ASCII
     if match := re.fullmatch(r"emdb?[-_:](\d{4,6})", text, flags):
         return Accession("emdb", match[1])
-    if match := re.fullmatch(r"pdb:(?:pdb_0000)?(\d[a-z\d]{3})|(?:pdb:)(pdb_[a-z\d]{8})", text, flags):
+    if match := re.fullmatch(r"pdb:(?:pdb_0000)?(\d[a-z\d]{3})|pdb:(pdb_[a-z\d]{8})", text, flags):
         return Accession("pdb", (match[1] or match[2]).lower())
     if match := re.fullmatch(r"af:([a-z][a-z\d]{5,9}(?:-\d{1,3})?)", text, flags):
         return Accession("af", match[1].upper())

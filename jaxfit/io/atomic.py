@@ -65,7 +65,8 @@ def reporting_write_errors(path: str | os.PathLike[str], folder: Path) -> Iterat
         try:  # NumPy and gemmi report a short write without its cause
             require_space(folder)
         except OSError as cause:
-            raise WriteError(path, cause) from None
+            if _means_full(cause):
+                raise WriteError(path, cause) from None
         raise
 
 

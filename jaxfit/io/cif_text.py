@@ -1,4 +1,4 @@
-"""Parsing mmCIF text with gemmi, after supplying the columns that hand-made writers leave out."""
+"""Parsing mmCIF text with gemmi, after supplying the columns that some programs leave out."""
 
 from __future__ import annotations
 

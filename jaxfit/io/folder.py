@@ -53,7 +53,8 @@ def staged_output(path: str | os.PathLike[str], *, overwrite: bool) -> Iterator[
     folder = Path(path)
     check_output_folder(folder, overwrite=overwrite)
     missing = [p for p in (folder, *folder.parents) if not os.path.lexists(p)]
-    with reporting_write_errors(folder, folder), ExitStack() as stack:
+    # Errors are judged before the work folder goes, since removing it frees a full disk again.
+    with reporting_write_errors(folder, folder), ExitStack() as stack, reporting_write_errors(folder, folder):
         for made in reversed(missing):
             stack.callback(_remove_if_empty, made)
         folder.mkdir(parents=True, exist_ok=True)

@@ -59,7 +59,9 @@ def wrong_kind(name: str, wanted: Kind) -> WrongKindError:
 
 def _head(path: Path, name: str) -> bytes:
     with open_unpacked(path, name) as stream:
-        return stream.read(_HEAD_BYTES)
+        head = stream.read(_HEAD_BYTES)
+        # Some programs write thousands of lines of their own before the first standard record.
+        return head if _format_of(head) else head + stream.read(64 * _HEAD_BYTES)
 
 
 def _format_of(head: bytes) -> Format | None:

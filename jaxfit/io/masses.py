@@ -66,7 +66,7 @@ def _weigh_traces(masses: np.ndarray, atoms: AtomTable, counted: np.ndarray) -> 
 
 
 def _conformer_shares(atoms: AtomTable) -> np.ndarray:
-    """Occupancy, for alternative conformations only: elsewhere programs put zeros or scores in that column."""
+    """Occupancy, for alternative conformations only: elsewhere that column may hold zeros or scores."""
     shares = np.ones(len(atoms.names))
     rows = atoms.has_altloc
     if rows.any():

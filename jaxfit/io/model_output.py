@@ -84,7 +84,8 @@ def write_assembly(
     assembly.name, assembly.spacegroup_hm = "assembly", "P 1"
     assembly.add_model(gemmi.Model(1))
     spare = _spare_chain_ids({chain.name for model, _, _ in bodies for chain in model.structure[0]})
-    taken, result = {""}, []
+    taken = {""}
+    result: list[list[str]] = []
     for number, (model, rotation, translation_xyz) in enumerate(bodies, start=1):
         body = moved(model.structure, *_pose(rotation, translation_xyz))
         _join_parts(body)

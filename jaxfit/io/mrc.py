@@ -144,7 +144,7 @@ def _read_values(
         raise InputError(f"{name} claims an extended header of {skipped:,} bytes; the file is damaged.")
     end = HEADER_DTYPE.itemsize + skipped + size
     truncated = InputError(
-        f"{name} is truncated: its header claims {end:,} bytes, more than it holds; copy or download it again."
+        f"{name} is truncated: it holds less than the {end:,} bytes claimed; copy or download it again."
     )
     plain = isinstance(stream, io.BufferedReader)
     if plain and end > file_bytes:

@@ -25,14 +25,18 @@ def parse_pdb(text: bytes, name: str) -> tuple[gemmi.Structure, int]:
     records = np.array(lines, dtype="S4")
     atoms = np.flatnonzero(np.isin(records, _ATOM_RECORDS))
     ends = np.flatnonzero(np.isin(records, (b"END", b"END ", b"ENDM", b"MODE")))
-    # Trajectories separate their frames by END alone, so each of these records closes a model.
-    model_of_atom = np.searchsorted(ends, atoms)
-    models = int(np.count_nonzero(np.diff(model_of_atom))) + 1
-    first = atoms[model_of_atom == model_of_atom[:1]] if len(atoms) else atoms
+    if len(atoms) == 0:
+        return gemmi.Structure(), 0
+    # A bare END separates the frames of a trajectory, but also different molecules joined with `cat`.
+    blocks = np.flatnonzero(np.diff(np.searchsorted(ends, atoms))) + 1
+    numbered = np.cumsum(np.isin(records, (b"ENDM", b"MODE")))
+    opening = lines[atoms[0]][12:27]
+    starts = [
+        i for i in blocks if numbered[atoms[i]] > numbered[atoms[i - 1]] or lines[atoms[i]][12:27] == opening
+    ]
+    models, first = len(starts) + 1, atoms[: starts[0]] if starts else atoms
     if len(first) > limits.MAX_ATOMS:
         raise InputError(f"{name} has over {limits.MAX_ATOMS:,} atoms; save the part to fit in its own file.")
-    if len(first) == 0:
-        return gemmi.Structure(), 0
 
     rows = first.tolist()
     columns = np.array([lines[i] for i in rows], dtype="S80").view(np.uint8).reshape(-1, 80)
@@ -44,6 +48,8 @@ def parse_pdb(text: bytes, name: str) -> tuple[gemmi.Structure, int]:
 
     keep = np.ones(len(lines), bool)
     keep[ends] = False
+    for i in ends[(ends > first[0]) & (ends < first[-1])]:
+        lines[i], keep[i] = b"TER", True
     if models > 1:
         later = atoms[len(first)]
         keep[later:] = records[later:] == b"CONE"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import gemmi
 import numpy as np
@@ -33,14 +34,9 @@ def keep_records_of(structure: gemmi.Structure, chain_ids: Mapping[str, str]) ->
                 strand.hbond_atom1 = strand.hbond_atom2 = gemmi.AtomAddress()
         return len(sheet.strands) > 0
 
-    for records, test in (
-        (structure.helices, lambda helix: kept(helix.start, helix.end)),
-        (structure.sheets, sheet_kept),
-        (structure.connections, lambda link: kept(link.partner1, link.partner2)),
-    ):
-        for index in reversed(range(len(records))):
-            if not test(records[index]):
-                del records[index]
+    _filter(structure.helices, lambda helix: kept(helix.start, helix.end))
+    _filter(structure.sheets, sheet_kept)
+    _filter(structure.connections, lambda link: kept(link.partner1, link.partner2))
     structure.cispeps = [cis for cis in structure.cispeps if kept(cis.partner_c, cis.partner_n)]
     structure.mod_residues = [modified for modified in structure.mod_residues if kept(modified)]
 
@@ -48,9 +44,7 @@ def keep_records_of(structure: gemmi.Structure, chain_ids: Mapping[str, str]) ->
 def keep_chains(structure: gemmi.Structure, chain_ids: set[str]) -> None:
     """Remove all other chains, with the records that name them."""
     model = structure[0]
-    for index in reversed(range(len(model))):
-        if model[index].name not in chain_ids:
-            del model[index]
+    _filter(model, lambda chain: chain.name in chain_ids)
     keep_records_of(structure, {name: name for name in chain_ids})
     present = {span.subchain_id() for span in model.subchains()}
     for index in reversed(range(len(structure.entities))):
@@ -89,14 +83,19 @@ def moved(structure: gemmi.Structure, rotation: np.ndarray, translation_xyz: np.
         turned = transform.combine(operator.tr).combine(transform.inverse())
         operator.tr.mat.fromlist(turned.mat.tolist())
         operator.tr.vec.fromlist(turned.vec.tolist())
-    for index in reversed(range(len(structure.connections))):
-        if structure.connections[index].asu == gemmi.Asu.Different:  # a bond to a crystal neighbour
-            del structure.connections[index]
+    # Bonds to crystal neighbours go with the cell.
+    _filter(structure.connections, lambda link: link.asu != gemmi.Asu.Different)
     _drop_assemblies(structure)
     structure.raw_remarks = [line for line in structure.raw_remarks if not _is_tls(line)]
     if "_cell.Z_PDB" in structure.info:
         del structure.info["_cell.Z_PDB"]
     return structure
+
+
+def _filter(items: Any, test: Callable[[Any], bool]) -> None:
+    for index in reversed(range(len(items))):
+        if not test(items[index]):
+            del items[index]
 
 
 def _drop_assemblies(structure: gemmi.Structure) -> None:

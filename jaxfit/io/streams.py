@@ -42,7 +42,7 @@ def open_unpacked(path: Path, name: str) -> Iterator[io.BufferedIOBase]:
                 magic = stream.read(4)
                 stream.seek(0)
                 if magic[:3] == b"\x1f\x8b\x08":
-                    stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
+                    stream = stack.enter_context(gzip.GzipFile(fileobj=stream, mode="rb"))
                 elif magic[:3] == b"BZh":
                     stream = stack.enter_context(bz2.BZ2File(stream))
             yield stream
