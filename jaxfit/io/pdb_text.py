@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import gemmi
 import numpy as np
 
@@ -12,6 +14,7 @@ from jaxfit.io.streams import one_line
 
 _BLANK = ord(" ")
 _ATOM_RECORDS = (b"ATOM", b"HETA")
+_DISPLACED_ATOM = re.compile(rb"(?!REMARK|USER|#).{1,12}(ATOM  |HETATM) *\d+ .*\d\.\d{3}")
 # Records that gemmi does not model. They ride along with the remarks, which it writes back verbatim.
 _CARRIED = (
     *(b"CAVEAT", b"COMPND", b"SOURCE", b"MDLTYP", b"AUTHOR", b"REVDAT", b"SPRSDE", b"JRNL"),
@@ -23,7 +26,11 @@ def parse_pdb(text: bytes, name: str) -> tuple[gemmi.Structure, int]:
     """The first model of PDB text with LF line ends, and the number of models that the text holds."""
     lines = text.split(b"\n")
     records = np.array(lines, dtype="S4")
-    atoms = np.flatnonzero(np.isin(records, _ATOM_RECORDS))
+    is_atom = np.isin(records, _ATOM_RECORDS)
+    for i in np.flatnonzero(~is_atom & (records != b"ANIS") & (records != b"")).tolist():
+        if _DISPLACED_ATOM.match(lines[i]):  # gemmi would skip the atom
+            raise InputError(f"{name}: line {i + 1} has characters before its atom record; remove them.")
+    atoms = np.flatnonzero(is_atom)
     ends = np.flatnonzero(np.isin(records, (b"END", b"END ", b"ENDM", b"MODE")))
     if len(atoms) == 0:
         return gemmi.Structure(), 0

@@ -259,6 +259,7 @@ REFUSALS = {
     "cut cif": (cif()[: cif().rindex(b"HOH")], {}, "truncated"),
     "cut gzip": (gzip.compress(pdb())[:-30], {}, "truncated"),
     "shifted columns": (pdb(edited(20, 20, "  ")), {}, "columns 31-54"),
+    "indented atom": (pdb([*ATOMS[:3], " " + ATOMS[3]]), {}, "line 13 has characters before"),
     "stars": (pdb(edited(30, 38, "********")), {}, "columns 31-54"),
     "NaN": (pdb(edited(30, 38, "     nan")), {}, "coordinates"),
     "water": (pdb(ATOMS[-1:]), {}, "only waters"),
