@@ -1,0 +1,34 @@
+"""`jaxfit.simulate`."""
+
+from collections.abc import Sequence
+
+from jaxfit.api.common import announce
+from jaxfit.api.inputs import MapSource, ModelSource, load_map, load_model
+from jaxfit.containers import DensityMap
+from jaxfit.core.body import simulate_density
+from jaxfit.errors import InputError
+from jaxfit.monitor import Monitor
+from jaxfit.settings import require_positive
+
+
+def simulate(
+    model: ModelSource,
+    resolution: float,
+    *,
+    voxel_size: float | None = None,
+    like: MapSource | None = None,
+    chains: Sequence[str] | None = None,
+    min_plddt: float | None = None,
+    _monitor: Monitor | None = None,
+) -> DensityMap:
+    """The model's density in Da/Å³: in a box round it (voxels of a quarter of the resolution), or on the grid of `like`."""
+    require_positive("the resolution", resolution, "Å")
+    if voxel_size is not None and like is not None:
+        raise InputError("the map given as --like has a voxel size of its own; leave one of the two out")
+    atoms = load_model(model, chains, min_plddt)
+    grid = resolution / 4 if voxel_size is None else voxel_size
+    require_positive("the voxel size", grid, "Å")
+    announce(_monitor or Monitor(), atoms.warnings)
+    return simulate_density(
+        atoms.positions_xyz, atoms.masses, resolution, grid if like is None else load_map(like)
+    )

@@ -1,0 +1,83 @@
+"""The steps that every command with a map and an output folder goes through."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jaxfit import devices
+from jaxfit.cli.options import settings_from
+from jaxfit.cli.terminal import TerminalMonitor
+from jaxfit.containers import DensityMap
+from jaxfit.errors import InputError
+from jaxfit.io.checkpoint import clear_state
+from jaxfit.io.folder import check_output_folder
+from jaxfit.io.maps import read_map
+from jaxfit.io.results import Result, write_result
+from jaxfit.settings import Settings, require_positive
+
+AnyResult = TypeVar("AnyResult", bound=Result)
+
+
+def run_job(
+    args: argparse.Namespace, job: Callable[..., AnyResult], models: Any, **options: Any
+) -> AnyResult | None:
+    """Check, read, run and write. Only the first process writes, and only it gets the result."""
+    settings = settings_from(args)
+    Settings(**settings)
+    first = devices.is_first_process()
+    if first:
+        check_output_folder(args.directory, overwrite=args.overwrite)
+    monitor = TerminalMonitor(args.directory, speaks=first)
+    density = open_map(args, monitor)
+    try:
+        options |= {"mask": args.mask, "fixed": args.fixed, "min_plddt": args.min_plddt, "_monitor": monitor}
+        result = job(density, models, args.resolution, **options, **settings)
+        monitor.close_bar()
+        if not first:
+            return None
+        write_result(
+            result,
+            args.directory,
+            overwrite=args.overwrite,
+            report=not args.no_report,
+            _command=args.command,
+            _map_path=_viewable_path(args, density),
+        )
+    except KeyboardInterrupt:
+        if monitor.save():
+            monitor.say("The work so far is saved: the same command goes on from there.")
+        raise
+    finally:
+        monitor.close_bar()
+    clear_state(args.directory)
+    return result
+
+
+def open_map(args: argparse.Namespace, monitor: TerminalMonitor) -> DensityMap:
+    require_positive("the resolution", args.resolution, "Å")
+    with monitor.stage("read"):
+        density = read_map(args.map, voxel_size=args.voxel_size, invert=args.invert)
+    if monitor.speaks:
+        print(f"{density.name}: {describe_map(density)}, placed by {density.placed_by}", flush=True)
+    return density
+
+
+def describe_map(density: DensityMap) -> str:
+    box = " × ".join(map(str, density.values_zyx.shape[::-1]))
+    origin = ", ".join(f"{value:.2f}" for value in density.origin_xyz)
+    return f"box {box}, voxel size {density.voxel_size:.4g} Å, origin {origin} Å"
+
+
+def refuse_to_replace(path: Path, overwrite: bool) -> None:
+    if os.path.lexists(path) and not overwrite:
+        raise InputError(f"{path} exists already; choose another name or add --overwrite")
+
+
+def _viewable_path(args: argparse.Namespace, density: DensityMap) -> Path | None:
+    """The input file, if a viewer would read it as it was read here. If not, the result gets a copy."""
+    path = Path(args.map)
+    plain = path.suffix.lower() in (".mrc", ".map", ".ccp4") and path.is_file()
+    changed = args.invert or args.voxel_size or density.warnings
+    return path.resolve() if plain and not changed and str(path.resolve()).isprintable() else None

@@ -1,0 +1,38 @@
+"""`jaxfit simulate`."""
+
+import argparse
+from pathlib import Path
+
+from jaxfit.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="PDB or mmCIF file, pdb:1abc or af:P12345")
+    parser.add_argument("resolution", metavar="RESOLUTION", type=float, help="in Å")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="MAP", help="the MRC file to write"
+    )
+    parser.add_argument(
+        "--voxel-size", type=float, metavar="A", help="in Å (default: a quarter of the resolution)"
+    )
+    parser.add_argument("--like", metavar="MAP", help="use the grid of this map")
+    parser.add_argument("--overwrite", action="store_true", help="replace the output file")
+    options.add_selection(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from jaxfit.api.simulate import simulate
+    from jaxfit.cli.job import describe_map, refuse_to_replace
+    from jaxfit.cli.terminal import TerminalMonitor
+    from jaxfit.io.maps import write_map
+
+    refuse_to_replace(args.output, args.overwrite)
+    choices = {
+        "voxel_size": args.voxel_size,
+        "like": args.like,
+        "chains": args.chain,
+        "min_plddt": args.min_plddt,
+    }
+    density = simulate(args.model, args.resolution, _monitor=TerminalMonitor(), **choices)
+    write_map(density, args.output)
+    print(f"Wrote {args.output}: {describe_map(density)}")

@@ -1,0 +1,110 @@
+"""What a command shows while it works, and how it saves its state."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxfit import devices
+from jaxfit.errors import InputError
+from jaxfit.io.checkpoint import has_state, load_state, save_state
+from jaxfit.monitor import Monitor, State
+from jaxfit.results import Solution
+
+SAVE_SECONDS = 20.0  # JAXFIT_SAVE_SECONDS overrides it
+
+
+class TerminalMonitor(Monitor):
+    """Progress bars and warnings on standard error; state saved in the output folder, if there is one."""
+
+    def __init__(self, output: Path | None = None, *, speaks: bool = True) -> None:
+        super().__init__()
+        self.output, self.speaks = output, speaks
+        self._bar: Any = None
+        self._found_state = output is not None and has_state(output)
+        self._said: set[str] = set()
+        self._unsaved: dict[Callable[[], str], State] = {}
+        self._saved_at = time.monotonic()
+        try:
+            self._interval = float(os.environ.get("JAXFIT_SAVE_SECONDS", SAVE_SECONDS))
+        except ValueError:
+            raise InputError("JAXFIT_SAVE_SECONDS is not a number; correct it or unset it") from None
+
+    def say(self, message: str) -> None:
+        if self.speaks and message not in self._said:
+            self._said.add(message)
+            self.close_bar()
+            print(message, file=sys.stderr)
+
+    def warn(self, message: str) -> bool:
+        self.say(f"warning: {message}")
+        return True
+
+    def advance(self, what: str, done: int, total: int) -> None:
+        if not self.speaks:
+            return
+        if self._bar is None or (self._bar.desc, self._bar.total) != (what, total) or done < self._bar.n:
+            from tqdm import tqdm
+
+            self.close_bar()
+            layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+            self._bar = tqdm(
+                desc=what, total=total, initial=done, leave=False, disable=None, bar_format=layout
+            )
+        if self._bar.disable:  # not a terminal
+            self._bar = None
+        else:
+            self._bar.update(done - self._bar.n)
+
+    def close_bar(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
+
+    def restore(self, key: Callable[[], str]) -> State | None:
+        state = load_state(self.output, key()) if self.output and self._found_state else None
+        # Processes that see different files must not take different paths.
+        if len(set(devices.gather(np.array(state["done"] if state else 0, np.int64)))) > 1:
+            state = None
+        if state:
+            self._found_state = True
+            self.say("Resuming from the state that an earlier run saved.")
+        elif self._found_state and not any(message.startswith("Resuming") for message in self._said):
+            self.say("The saved state is from other inputs or settings: starting afresh.")
+        return state
+
+    def offer(self, key: Callable[[], str], state: State) -> None:
+        self._unsaved[key] = state
+        if time.monotonic() - self._saved_at >= self._interval:
+            self.save()
+
+    def save(self) -> bool:
+        """Write what was offered since the last time, and say whether there was anything."""
+        unsaved, self._unsaved = self._unsaved, {}
+        if self.output and self.speaks:
+            for key, state in unsaved.items():
+                save_state(self.output, key(), state)
+        self._saved_at = time.monotonic()
+        return bool(unsaved)
+
+
+def solution_cells(solution: Solution) -> dict[str, str]:
+    return {
+        "score": f"{solution.score:.3f}",
+        "z-score": f"{solution.z_score:.1f}",
+        "inside": f"{solution.share_inside:.0%}",
+        "verdict": solution.verdict,
+        **{axis: f"{value:.1f}" for axis, value in zip("xyz", solution.position_xyz, strict=True)},
+    }
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    columns = list(max(rows, key=len))
+    lines = [columns, *([str(row.get(column, "")) for column in columns] for row in rows)]
+    widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -1,0 +1,119 @@
+"""Trilinear sampling and rotation of volumes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.containers import DensityMap
+from jaxfit.core.rotations import apply_matrix
+from jaxfit.core.sizes import pad_to, round_up
+
+Rounding = Callable[[jax.Array], jax.Array] | None
+
+
+class Volume(NamedTuple):
+    """A volume whose shape is data, so that one compiled program serves many shapes."""
+
+    flat: jax.Array | np.ndarray
+    shape_zyx: jax.Array | np.ndarray
+
+
+def as_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> Volume:
+    """Pack an array for `sample`, inside a border of zeros that stands for all the space outside."""
+    bordered = np.pad(values_zyx, 1)
+    size = round_up(max(bordered.size, at_least), per_octave=1)
+    return Volume(pad_to(bordered.ravel(), size), np.array(bordered.shape, np.int32))
+
+
+def sample(volume: Volume, index_zyx: jax.Array, *, rounding: Rounding = None) -> jax.Array:
+    """Values at fractional indices (3, ...) of the array that `as_volume` packed; zero outside it.
+
+    `rounding` is applied to the interpolation weights, to model hardware that has few bits for them.
+    """
+    corner, fractions = jnp.int32(0), []
+    for axis in range(3):
+        size = volume.shape_zyx[axis]
+        index = jnp.clip(index_zyx[axis] + 1, 0, size - 1)
+        low = jnp.minimum(index.astype(jnp.int32), size - 2)
+        corner = corner * size + low
+        fractions.append(rounding(index - low) if rounding else index - low)
+    strides = (volume.shape_zyx[1] * volume.shape_zyx[2], volume.shape_zyx[2], 1)
+
+    def blend(start: jax.Array, axis: int) -> jax.Array:
+        if axis == 3:
+            return take(volume.flat, start)
+        below, above = blend(start, axis + 1), blend(start + strides[axis], axis + 1)
+        return below + fractions[axis] * (above - below)
+
+    return blend(corner, 0)
+
+
+def take(flat: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:
+    """`flat[index]` for indices known to be in range, without the cost of checking."""
+    return jnp.asarray(flat).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def rotate(
+    cube: Volume,
+    rotation: jax.Array,
+    offsets_zyx: jax.Array,
+    *,
+    rounding: Rounding = None,
+) -> jax.Array:
+    """A cube turned by `rotation` about its centre, read at offsets (3, n) from that centre."""
+    inverse_zyx = rotation.T[::-1, ::-1]
+    centre = (cube.shape_zyx[0] - 3).astype(rotation.dtype) / 2
+    return sample(cube, apply_matrix(inverse_zyx, offsets_zyx) + centre, rounding=rounding)
+
+
+@partial(jax.jit, static_argnames="rounding")
+def rotate_cubes(
+    cubes: Sequence[Volume], rotations: jax.Array, offsets_zyx: jax.Array, *, rounding: Rounding = None
+) -> list[jax.Array]:
+    """Each cube under each of a batch of rotations: one (rotations, offsets) array a cube."""
+    turned = [
+        jax.vmap(partial(rotate, cube, offsets_zyx=offsets_zyx, rounding=rounding))(rotations)
+        for cube in cubes
+    ]
+    return jax.lax.optimization_barrier(turned)  # or XLA interpolates anew for each use of the result
+
+
+def box_offsets(shape_zyx: Sequence[int]) -> np.ndarray:
+    """Every voxel's offset from the centre of a box, shape (3, voxels)."""
+    return np.indices(shape_zyx).reshape(3, -1) - (np.array(shape_zyx)[:, None] - 1) / 2
+
+
+def sample_on_host(values_zyx: np.ndarray, index_zyx: np.ndarray) -> np.ndarray:
+    """`sample` in NumPy, for small one-off jobs that would not repay a compilation."""
+    bordered = np.pad(values_zyx, 1)
+    corner, fractions = 0, []
+    for index, size in zip(index_zyx, bordered.shape, strict=True):
+        inside = np.clip(index + 1, 0, size - 1)
+        low = np.minimum(inside.astype(np.intp), size - 2)
+        corner = corner * size + low
+        fractions.append((inside - low).astype(values_zyx.dtype))
+    steps = np.ravel_multi_index(tuple(np.indices((2, 2, 2))), bordered.shape)
+    values = bordered.ravel()[np.add.outer(steps, corner)]
+    for fraction in fractions:
+        values = values[0] + fraction * (values[1] - values[0])
+    return values
+
+
+def moved_map(density: DensityMap, rotation: np.ndarray, translation_xyz: np.ndarray) -> DensityMap:
+    """The map after a rigid move, on an upright grid that holds all of it."""
+    corners_zyx = np.indices((2, 2, 2)).reshape(3, -1).T * np.subtract(density.values_zyx.shape, 1)
+    corners_xyz = density.to_xyz(corners_zyx) @ rotation.T + translation_xyz
+    shape = np.ceil(np.ptp(corners_xyz, axis=0)[::-1] / density.voxel_size).astype(int) + 1
+    moved = DensityMap(
+        np.empty(shape, np.float32), density.voxel_size, tuple(corners_xyz.min(0)), density.name
+    )
+    for start in range(0, shape[0], 16):  # in slabs, to bound the memory
+        slab = moved.values_zyx[start : start + 16]
+        target_xyz = moved.to_xyz(np.indices(slab.shape).reshape(3, -1).T + np.array([start, 0, 0]))
+        index_zyx = density.to_index_zyx((target_xyz - translation_xyz) @ rotation).T
+        slab[...] = sample_on_host(density.values_zyx, index_zyx).reshape(slab.shape)
+    return moved

@@ -1,0 +1,135 @@
+"""The two halves of a fit: the exhaustive search for candidate poses, and their refinement."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from jaxfit import devices
+from jaxfit.core import refine
+from jaxfit.core.body import Body, Poses, join_poses, spread_by_weight
+from jaxfit.core.filters import regrid
+from jaxfit.core.powell import refine_by_powell
+from jaxfit.core.rotations import rotation_set
+from jaxfit.core.target import Target
+from jaxfit.core.template import make_template
+from jaxfit.jobs.plan import Plan
+from jaxfit.monitor import Monitor
+from jaxfit.search import engines
+from jaxfit.search.peaks import keep_apart, watershed_peaks
+from jaxfit.search.problem import Problem, Winners
+from jaxfit.settings import Settings
+
+PEAK_SEPARATION = 0.4  # radii of gyration
+SAME_POSE = 0.3  # RMSD, in resolution lengths, under which two refined poses are one
+ROUGH_POINTS, FINE_POINTS = 2048, 16384
+ROUGH_STEPS, FINE_STEPS = 16, 12
+FINALISTS = 32
+BACKGROUND_POSES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """A finished exhaustive search."""
+
+    body: Body
+    problem: Problem
+    rotations: np.ndarray
+    engine: str
+    winners: Winners
+
+    def poses(self, positions: np.ndarray) -> Poses:
+        rotations = self.rotations[self.winners.rotation_indices[positions]]
+        return Poses(
+            rotations, self.problem.centres_xyz(positions), self.winners.scores[positions].astype(float)
+        )
+
+    def peaks(self, count: int) -> np.ndarray:
+        separation = PEAK_SEPARATION * self.body.gyration_radius / self.problem.level.density.voxel_size
+        return watershed_peaks(self.problem, self.winners.scores, separation_voxels=separation, count=count)
+
+    def candidates(self, count: int) -> Poses:
+        """The peaks, then other good positions with another rotation: off the grid, those may win."""
+        runners_up = np.argsort(-self.winners.scores, kind="stable")[: 32 * count]
+        poses = self.poses(np.concatenate([self.peaks(-(-count // 2)), runners_up]))
+        reach = 0.75 * min(self.problem.level.resolution, self.body.gyration_radius)
+        return poses.take(keep_apart(self.body.pose_coordinates(poses), reach, count))
+
+
+def make_problem(target: Target, body: Body, resolution: float, voxel: float, settings: Settings) -> Problem:
+    level = target.level(resolution, voxel, settings)
+    reach = regrid(target.reach(body), level.density)
+    return Problem(level, make_template(body, resolution, voxel, settings), reach >= min(1, reach.max()))
+
+
+def run_search(target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor) -> Search:
+    with monitor.stage("prepare"):
+        problem = make_problem(target, body, plan.resolution, plan.voxel, settings)
+        rotations = rotation_set(settings.rotation_set, plan.angle)
+        engine = engines.choose_engine(problem, len(rotations), settings)
+    with monitor.stage("search"):
+        return Search(
+            body, problem, rotations, engine, engines.search(engine, problem, rotations, settings, monitor)
+        )
+
+
+def refine_candidates(
+    target: Target, search: Search, plan: Plan, settings: Settings, monitor: Monitor
+) -> tuple[Poses, np.ndarray]:
+    """The best poses, best first, and the scores that the search's background reaches in the same way.
+
+    Candidates are carried from the search's resolution to the map's, and the worst drop out on the way.
+    """
+    body, finalists = search.body, max(FINALISTS, 2 * settings.solutions)
+    if settings.refine == "none":
+        return search.poses(search.peaks(finalists)), search.winners.scores
+    count = finalists if settings.refine == "powell" else max(settings.candidates, finalists)
+    poses = search.candidates(count)
+    background = search.poses(spread_by_weight(np.ones(search.problem.position_count), BACKGROUND_POSES))
+
+    largest = target.level(*plan.levels[-1], settings).density.values_zyx.shape
+    for number, level in enumerate(plan.levels, 1):
+        # One size for all levels is one compiled program.
+        grid = devices.replicate(
+            refine.make_grid(target.level(*level, settings), at_least=math.prod(n + 2 for n in largest))
+        )
+        template = make_template(body, *level, settings)
+        footprint = refine.make_footprint(template, ROUGH_POINTS)
+        poses = refine_poses(grid, footprint, join_poses(background, poses), ROUGH_STEPS, settings)
+        background, poses = poses.take(slice(BACKGROUND_POSES)), poses.take(slice(BACKGROUND_POSES, None))
+        keep = finalists if number == len(plan.levels) else max(finalists, count // 2**number)
+        poses = distinct(body, poses, SAME_POSE * min(level[0], body.gyration_radius), keep)
+        monitor.advance("refining", number, len(plan.levels) + 1)
+
+    footprint = refine.make_footprint(template, FINE_POINTS)
+    poses = refine_poses(grid, footprint, poses, FINE_STEPS, settings)
+    background = refine_poses(grid, footprint, background, 0, settings)
+    monitor.advance("refining", len(plan.levels) + 1, len(plan.levels) + 1)
+    return distinct(
+        body, poses, SAME_POSE * min(target.resolution, body.gyration_radius), finalists
+    ), background.scores
+
+
+def distinct(body: Body, poses: Poses, rmsd: float, count: int) -> Poses:
+    """The best `count` poses that are at least `rmsd` Å from any better one."""
+    poses = poses.best_first()
+    return poses.take(keep_apart(body.pose_coordinates(poses), rmsd, count))
+
+
+def refine_poses(
+    grid: refine.Grid, footprint: refine.Footprint, poses: Poses, steps: int, settings: Settings
+) -> Poses:
+    if settings.refine == "powell" and steps:
+        return refine_by_powell(grid, footprint, poses, normalised=settings.normalised)
+    points = len(footprint.weights)
+    found = devices.map_items(
+        refine.refine_batch,
+        (grid, footprint, np.int32(steps)),
+        (poses.rotations.astype(settings.dtype), poses.centres_xyz.astype(settings.dtype)),
+        batch_size=max(1, (2**19 if devices.on_gpu() else 2**15) // points),
+        normalised=settings.normalised,
+    )
+    rotations, centres_xyz, scores = jax.tree.map(lambda array: array.astype(float), found)
+    # One Newton step towards the nearest rotation removes the rounding of single precision.
+    return Poses(1.5 * rotations - 0.5 * rotations @ rotations.mT @ rotations, centres_xyz, scores)

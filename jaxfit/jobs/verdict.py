@@ -1,0 +1,92 @@
+"""Which refined poses are separate solutions, and how far each can be believed."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.core.body import Body, Poses
+from jaxfit.core.target import Target
+from jaxfit.core.trilinear import sample_on_host
+
+SAME_SITE, SAME_SHAPE = 0.5, 0.95  # overlaps; above the second, poses differ by the body's own symmetry
+SAME_BASIN = 0.25  # RMSD, in radii of gyration
+# Set on the calibration half of experiments/verdict_calibration.py; in the background's standard deviations.
+CONFIDENT_Z, CONFIDENT_LEAD, UNRELIABLE_Z, CLOSE_RIVAL = 6.0, 2.0, 4.0, 1.0
+
+
+class Evidence(NamedTuple):
+    """For each pose: how far it stands above the background, and above the competition."""
+
+    z_scores: np.ndarray
+    leads: np.ndarray
+
+    def verdicts(self) -> list[str]:
+        confident = (self.z_scores >= CONFIDENT_Z) & (self.leads >= CONFIDENT_LEAD)
+        return np.select(
+            [confident, self.z_scores >= UNRELIABLE_Z], ["confident", "ambiguous"], "unreliable"
+        ).tolist()
+
+
+def z_scores(scores: np.ndarray, background: np.ndarray, *, normalised: bool) -> np.ndarray:
+    """Robust z-scores; correlations go through Fisher's transformation first."""
+    if normalised:
+        scores, background = (np.arctanh(np.clip(x, -0.999, 0.999)) for x in (scores, background))
+    # The lower half alone gives the spread, since in a small map many background poses find the true site.
+    low, middle = np.quantile(background, [0.159, 0.5])
+    return (scores - middle) / max(middle - low, 0.15 * abs(middle), 1e-6)
+
+
+def rank_solutions(
+    body: Body, poses: Poses, background: np.ndarray, *, normalised: bool
+) -> tuple[Poses, Evidence]:
+    """From poses (best first), the separate solutions and their evidence.
+
+    A pose's lead is the largest drop in z anywhere below it, so copies that tie share the drop after
+    the last of them; but it is no more than its margin over another pose in the same density.
+    """
+    overlap = overlaps(body, poses)
+    coordinates = body.pose_coordinates(poses)
+    same = np.linalg.norm(coordinates[:, None] - coordinates, axis=2) < SAME_BASIN * body.gyration_radius
+    kept = _unsuppressed(same | (overlap > SAME_SHAPE))
+    poses, same_site = poses.take(kept), overlap[np.ix_(kept, kept)] > SAME_SITE
+    np.fill_diagonal(same_site, False)
+
+    z = z_scores(poses.scores, background, normalised=normalised)
+    drops = z - np.append(z[1:], min(z[-1], UNRELIABLE_Z))
+    margins = z - np.where(same_site, z, -np.inf).max(1)
+    leads = np.minimum(np.maximum.accumulate(drops[::-1])[::-1], margins)
+
+    # A clear loser at one site must not push the winner of another down the list.
+    last_site = max([index for index in _unsuppressed(same_site) if z[index] >= UNRELIABLE_Z], default=0)
+    shown = np.flatnonzero((margins > -CLOSE_RIVAL) | (np.arange(len(z)) > last_site))
+    return poses.take(shown), Evidence(z[shown], leads[shown])
+
+
+def overlaps(body: Body, poses: Poses) -> np.ndarray:
+    """The share of the body under one pose that lies inside it under another, for all pairs."""
+    distances = np.linalg.norm(poses.centres_xyz[:, None] - poses.centres_xyz, axis=2)
+    first, second = np.nonzero(np.triu(distances < 1.5 * body.gyration_radius, 1))
+    relative_xyz = (
+        poses.place(body.landmarks_xyz)[second] - poses.centres_xyz[first, None]
+    ) @ poses.rotations[first]
+    shares = np.eye(len(distances))
+    shares[first, second] = shares[second, first] = body.share_inside(relative_xyz) / body.share_inside(
+        body.landmarks_xyz
+    )
+    return shares
+
+
+def shares_in_density(target: Target, body: Body, poses: Poses) -> np.ndarray:
+    """The share of the body's atoms at which the map is above its contour level."""
+    points_xyz = poses.place(body.points_xyz[:: 1 + len(body.points_xyz) // 8192])
+    index_zyx = np.moveaxis(target.density.to_index_zyx(points_xyz), -1, 0)
+    in_box = ((index_zyx.T >= 0) & (np.subtract(target.density.values_zyx.shape, 1) >= index_zyx.T)).all(-1).T
+    return (in_box & (sample_on_host(target.density.values_zyx, index_zyx) > target.contour)).mean(-1)
+
+
+def _unsuppressed(conflicts: np.ndarray) -> list[int]:
+    kept: list[int] = []
+    for index, row in enumerate(conflicts):
+        if not row[kept].any():
+            kept.append(index)
+    return kept

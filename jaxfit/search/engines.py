@@ -1,0 +1,28 @@
+"""The engines behind one signature, and the choice between them."""
+
+import numpy as np
+
+from jaxfit.monitor import Monitor
+from jaxfit.search import fft, lowrank, pruned
+from jaxfit.search.problem import Problem, Winners
+from jaxfit.settings import Settings
+
+ENGINES = {"lowrank": lowrank, "pruned": pruned, "fft": fft}
+# The time of one operation, relative to one in a large matrix product. Nearly the same on CPU and GPU.
+OPERATION_COST = {"lowrank": 1.0, "pruned": 8.0, "fft": 25.0}
+
+
+def choose_engine(problem: Problem, rotation_count: int, settings: Settings) -> str:
+    if settings.engine != "auto":
+        return settings.engine
+    names = [name for name in ENGINES if name != "lowrank" or settings.rotation == "trilinear"]
+    return min(
+        names, key=lambda name: OPERATION_COST[name] * ENGINES[name].operations(problem, rotation_count)
+    )
+
+
+def search(
+    engine: str, problem: Problem, rotations: np.ndarray, settings: Settings, monitor: Monitor | None = None
+) -> Winners:
+    """The best of `rotations` (n, 3, 3) at each of the problem's positions, and its score."""
+    return ENGINES[engine].search(problem, rotations, settings, monitor or Monitor())

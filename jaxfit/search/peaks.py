@@ -1,0 +1,49 @@
+"""From a map of best scores to a list of positions worth a closer look."""
+
+import numpy as np
+
+from jaxfit.search.problem import Problem, ball_offsets
+
+POLISHED_PEAKS, POLISHED_DEPTH = 48, 0.03
+
+
+def watershed_peaks(
+    problem: Problem, scores: np.ndarray, *, separation_voxels: float, count: int
+) -> np.ndarray:
+    """The best positions, one from each catchment basin, no two closer than the separation.
+
+    A basin's deepest point is a voxel that none of its 26 neighbours beats, so no flooding is needed.
+    """
+    highest = np.full(np.add(problem.span_allowed_zyx.shape, 2), -np.inf, scores.dtype)
+    highest[1:-1, 1:-1, 1:-1][problem.span_allowed_zyx] = scores
+    for _ in range(3):
+        highest = np.moveaxis(np.maximum(np.maximum(highest[:-2], highest[2:]), highest[1:-1]), 0, 2)
+    summits = np.flatnonzero(scores >= highest[problem.span_allowed_zyx])
+    summits = summits[np.argsort(-scores[summits], kind="stable")]
+    return summits[keep_apart(problem.positions_zyx[:, summits].T, separation_voxels, count)]
+
+
+def keep_apart(points: np.ndarray, distance: float, count: int) -> list[int]:
+    """Going down a list of points (n, dimensions), up to `count` that are not near one already kept."""
+    kept: list[int] = []
+    free = np.ones(len(points), bool)
+    points = points - points[:1].astype(float)
+    lengths_sq = (points**2).sum(1)
+    while len(kept) < count and free.any():
+        first = int(free.argmax())
+        kept.append(first)
+        free[first] = False
+        free &= lengths_sq + lengths_sq[first] - 2 * (points @ points[first]) >= distance**2
+    return kept
+
+
+def near_best_peaks(problem: Problem, scores: np.ndarray) -> np.ndarray:
+    """The positions that a slightly better rotation could make one of the best peaks."""
+    reach = 1 + problem.level.oversampling
+    peaks = watershed_peaks(problem, scores, separation_voxels=reach, count=POLISHED_PEAKS)
+    around = problem.flat_positions[peaks, None] + problem.flat_offsets(ball_offsets(reach))
+    found = np.minimum(np.searchsorted(problem.flat_positions, around), len(scores) - 1)
+    close = (problem.flat_positions[found] == around) & (
+        scores[found] >= scores[peaks, None] - POLISHED_DEPTH
+    )
+    return np.unique(found[close])

@@ -1,0 +1,114 @@
+"""What every engine takes and what it returns."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit import devices
+from jaxfit.containers import DensityMap
+from jaxfit.core.filters import bounding_box, cut_box
+from jaxfit.core.sizes import pad_to, round_up
+from jaxfit.core.target import Level
+from jaxfit.core.template import Template
+from jaxfit.core.trilinear import Volume, as_volume
+from jaxfit.settings import Settings
+
+
+class Winners(NamedTuple):
+    """For each position of a problem, the best score and the index of the rotation that gave it."""
+
+    scores: np.ndarray
+    rotation_indices: np.ndarray
+    details: dict[str, float]  # what the engine chose and measured
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """A template, the map it is tried in, and the voxels at which its centre is tried.
+
+    The turned template is read inside a ball of `radius` voxels. Engines work in a box that holds
+    that ball at every position, so no pose wraps round.
+    """
+
+    level: Level
+    template: Template
+    allowed_zyx: np.ndarray = field(repr=False)  # bool, on the level's grid
+
+    @cached_property
+    def radius(self) -> int:
+        return round_up(self.template.radius_voxels(), per_octave=8)
+
+    @cached_property
+    def cubes(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.template.cubes(self.radius)
+
+    @cached_property
+    def cube_volumes(self) -> list[Volume]:
+        return [as_volume(cube) for cube in self.cubes]
+
+    @cached_property
+    def span_zyx(self) -> np.ndarray:
+        """The first and last allowed voxel on each axis."""
+        return bounding_box(self.allowed_zyx)
+
+    @cached_property
+    def span_allowed_zyx(self) -> np.ndarray:
+        return self.allowed_zyx[tuple(map(slice, self.span_zyx[0], self.span_zyx[1] + 1))]
+
+    @cached_property
+    def positions_zyx(self) -> np.ndarray:
+        """The allowed voxels, counted from the span's first, shape (3, positions)."""
+        return np.array(np.nonzero(self.span_allowed_zyx))
+
+    @property
+    def position_count(self) -> int:
+        return self.positions_zyx.shape[1]
+
+    @property
+    def box_shape(self) -> tuple[int, ...]:
+        return tuple(size + 2 * self.radius for size in self.span_allowed_zyx.shape)
+
+    def box(self, values_zyx: np.ndarray, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """The engines' box, or a larger one from the same corner, out of an array on the level's grid."""
+        return cut_box(values_zyx, self.span_zyx[0] - self.radius, shape or self.box_shape)
+
+    def flat_box(self, values_zyx: np.ndarray) -> np.ndarray:
+        box = self.box(values_zyx).ravel()
+        return pad_to(box, round_up(max(box.size, 2**21 if devices.on_gpu() else 2**19), per_octave=1))
+
+    def flat_offsets(self, offsets_zyx: np.ndarray) -> np.ndarray:
+        """Offsets (3, ...) in voxels as offsets into `flat_box`."""
+        _, rows, columns = self.box_shape
+        return ((offsets_zyx[0] * rows + offsets_zyx[1]) * columns + offsets_zyx[2]).astype(np.int32)
+
+    @cached_property
+    def flat_positions(self) -> np.ndarray:
+        return self.flat_offsets(self.positions_zyx + self.radius)
+
+    def centres_xyz(self, positions: np.ndarray) -> np.ndarray:
+        return self.level.density.to_xyz(self.positions_zyx[:, positions].T + self.span_zyx[0])
+
+    def score_map(self, scores: np.ndarray) -> DensityMap:
+        """Scores as a map that overlays the input; zero where the search did not go."""
+        values = np.zeros(self.allowed_zyx.shape, np.float32)
+        values[self.allowed_zyx] = scores
+        return DensityMap(values, self.level.density.voxel_size, self.level.density.origin_xyz, "score")
+
+    def fingerprint(self, engine: str, rotations: np.ndarray, settings: Settings) -> str:
+        """A name for this search that changes with anything that could change its result."""
+        digest = hashlib.sha256(
+            repr((engine, settings.score, settings.rotation, self.allowed_zyx.shape)).encode()
+        )
+        for array in (self.level.density.values_zyx, self.allowed_zyx, *self.cubes, rotations):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()[:32]
+
+
+def ball_offsets(radius: int, *, step: int = 1, octant: bool = False) -> np.ndarray:
+    """The offsets (3, n) within `radius` that are multiples of `step`; or only those with none negative."""
+    along = step * np.arange(0 if octant else -(radius // step), radius // step + 1)
+    inside = along[:, None, None] ** 2 + along[:, None] ** 2 + along**2 <= radius**2
+    return along[np.array(np.nonzero(inside))]

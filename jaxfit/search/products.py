@@ -1,0 +1,89 @@
+"""Rotations times positions as matrix products, with the normalisation and the argmax fused behind them.
+
+Both versions take one or three (coefficients (rotations, rank), features (rank, positions)) pairs, for
+Σ kernel·T and then Σ wT and Σ wT². They return the best score of each block of rotations, with the
+winner's place in the block written into its lowest bits: one maximum then does an argmax's work too.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxfit.core.scores import ncc
+
+BLOCK = 128  # rotations
+CHUNK = 8 * BLOCK  # the number of rotations must be a multiple of this
+TILE_POSITIONS, TILE_RANK = 128, 64
+
+Pairs = Sequence[tuple[jax.Array, jax.Array]]
+
+
+def place_in_block(packed: jax.Array) -> jax.Array:
+    return jax.lax.bitcast_convert_type(packed, jnp.int32) & (BLOCK - 1)
+
+
+def _packed_scores(product: Callable[[int], jax.Array], normalised: bool, axis: int) -> jax.Array:
+    scores = ncc(product(0), product(1), product(2)) if normalised else product(0)
+    bits = jax.lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32) & -BLOCK
+    places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, axis)
+    return jax.lax.bitcast_convert_type(bits | places, jnp.float32).max(axis)
+
+
+def block_winners_xla(pairs: Pairs) -> jax.Array:
+    positions = pairs[0][1].shape[1]
+
+    def chunk_winners(coefficients: list[jax.Array]) -> jax.Array:
+        def product(index: int) -> jax.Array:
+            features = pairs[index][1]
+            wide = jnp.promote_types(features.dtype, jnp.float32)
+            return jnp.dot(coefficients[index], features, preferred_element_type=wide).reshape(
+                -1, BLOCK, positions
+            )
+
+        return _packed_scores(product, len(pairs) == 3, axis=1)
+
+    chunks = [coefficients.reshape(-1, CHUNK, coefficients.shape[1]) for coefficients, _ in pairs]
+    return jax.lax.map(chunk_winners, chunks).reshape(-1, positions)
+
+
+def block_winners_pallas(pairs: Pairs, *, interpret: bool = False) -> jax.Array:
+    """The scores of a tile stay in registers; only its winners reach memory."""
+    from jax.experimental import pallas
+    from jax.experimental.pallas import triton
+
+    def kernel(*refs: Any) -> None:
+        def product(index: int) -> jax.Array:
+            coefficients, features = refs[2 * index : 2 * index + 2]
+
+            def add(step: jax.Array, total: jax.Array) -> jax.Array:
+                part = pallas.ds(step * TILE_RANK, TILE_RANK)
+                return total + _dot_rows(features[:, part], coefficients[:, part])
+
+            zeros = jnp.zeros((TILE_POSITIONS, BLOCK), jnp.float32)
+            return jax.lax.fori_loop(0, coefficients.shape[1] // TILE_RANK, add, zeros)
+
+        refs[-1][...] = _packed_scores(product, len(pairs) == 3, axis=1)
+
+    blocks, positions = len(pairs[0][0]) // BLOCK, pairs[0][1].shape[1]
+    operands, specs = [], []
+    for coefficients, features in pairs:
+        operands += [coefficients, features.T]
+        specs.append(pallas.BlockSpec((BLOCK, len(features)), lambda tile, block: (block, 0)))
+        specs.append(pallas.BlockSpec((TILE_POSITIONS, len(features)), lambda tile, block: (tile, 0)))
+    return pallas.pallas_call(
+        kernel,
+        out_shape=jax.ShapeDtypeStruct((blocks, positions), jnp.float32),
+        grid=(positions // TILE_POSITIONS, blocks),
+        in_specs=specs,
+        out_specs=pallas.BlockSpec((None, TILE_POSITIONS), lambda tile, block: (block, tile)),
+        compiler_params=triton.CompilerParams(num_warps=8, num_stages=3),
+        interpret=interpret,
+    )(*operands)
+
+
+_dot_rows = partial(
+    jax.lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
+)

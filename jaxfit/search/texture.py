@@ -1,0 +1,117 @@
+"""Trilinear rotation by a GPU's texture units, callable inside jit. The package's only use of CuPy."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit import devices
+from jaxfit.errors import InputError
+
+THREADS = 256
+_SOURCE = """
+extern "C" __global__ void rotate(
+    const cudaTextureObject_t* texture, const float* rotations, int side, int count, float* turned
+) {
+    int voxels = side * side * side, index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= voxels) return;
+    float half = (side - 1) / 2.0f;
+    float x = index % side - half, y = index / side % side - half, z = index / (side * side) - half;
+    float centre = half + 0.5f;  // a texel's value lies at its middle
+    for (int n = blockIdx.y; n < count; n += gridDim.y) {
+        const float* r = rotations + 9 * n;
+        turned[(size_t)n * voxels + index] = tex3D<float>(
+            *texture,
+            r[0] * x + r[3] * y + r[6] * z + centre,
+            r[1] * x + r[4] * y + r[7] * z + centre,
+            r[2] * x + r[5] * y + r[8] * z + centre);
+    }
+}
+"""
+
+
+def round_like_hardware(fraction: jax.Array) -> jax.Array:
+    """Texture units keep eight bits of each interpolation weight. Pure JAX, so it runs anywhere."""
+    return jnp.floor(fraction * 256 + 0.5) / 256
+
+
+def require_cupy() -> Any:
+    if not devices.on_gpu():
+        raise InputError(
+            "texture rotation needs an NVIDIA GPU and JAX sees none; use --rotation texture-model"
+        )
+    try:
+        import cupy
+    except ImportError:
+        raise InputError(
+            "texture rotation needs CuPy; install jaxfit-em[texture-cuda13] or [texture-cuda12]"
+        ) from None
+    return cupy
+
+
+class Textures:
+    """Cubes bound to textures on every local GPU. `handles` is valid for as long as this object lives."""
+
+    def __init__(self, cubes: Sequence[np.ndarray]) -> None:
+        cupy = require_cupy()
+        ordinals = [device.local_hardware_id for device in jax.local_devices()]
+        self._objects = []
+        handles = np.zeros((max(ordinals) + 1, len(cubes)), np.uint64)
+        for ordinal in ordinals:
+            with cupy.cuda.Device(ordinal):
+                for index, cube in enumerate(cubes):
+                    self._objects.append(_bind(cupy.cuda, cube))
+                    handles[ordinal, index] = self._objects[-1].ptr
+        # Handles travel as data, so one compiled program serves every template.
+        self.handles = handles[..., None].view(np.uint32)
+
+
+def _bind(cuda: Any, cube_zyx: np.ndarray) -> Any:
+    channel = cuda.texture.ChannelFormatDescriptor(32, 0, 0, 0, cuda.runtime.cudaChannelFormatKindFloat)
+    array = cuda.texture.CUDAarray(channel, *cube_zyx.shape[::-1])
+    array.copy_from(np.ascontiguousarray(cube_zyx, np.float32))
+    return cuda.texture.TextureObject(
+        cuda.texture.ResourceDescriptor(cuda.runtime.cudaResourceTypeArray, cuArr=array),
+        cuda.texture.TextureDescriptor(
+            (cuda.runtime.cudaAddressModeBorder,) * 3,
+            cuda.runtime.cudaFilterModeLinear,
+            cuda.runtime.cudaReadModeElementType,
+        ),
+    )
+
+
+def rotate_cubes(handles: jax.Array, rotations: jax.Array, side: int) -> tuple[jax.Array, ...]:
+    """Each cube under each rotation (n, 3, 3), flat: one (n, side³) array a cube. It has no gradient."""
+    from jax.experimental.buffer_callback import buffer_callback
+
+    turned = jax.ShapeDtypeStruct((len(rotations), side**3), jnp.float32)
+    return buffer_callback(_launch, (turned,) * handles.shape[1])(handles, rotations)
+
+
+class _ForeignStream:
+    def __init__(self, pointer: int) -> None:
+        self.pointer = pointer
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
+
+
+def _launch(context: Any, outputs: Sequence[Any], handles: Any, rotations: Any) -> None:
+    import cupy
+
+    handles, rotations = cupy.asarray(handles), cupy.asarray(rotations)
+    with rotations.device as device, cupy.cuda.Stream.from_external(_ForeignStream(context.stream)):
+        for handle, output in zip(handles[device.id], map(cupy.asarray, outputs), strict=True):
+            count, voxels = output.shape
+            arguments = handle, rotations, np.int32(round(voxels ** (1 / 3))), np.int32(count), output
+            _kernel()((-(-voxels // THREADS), min(count, 65535)), (THREADS,), arguments)
+
+
+@cache
+def _kernel() -> Any:
+    import cupy
+
+    return cupy.RawKernel(_SOURCE, "rotate")

@@ -1,0 +1,74 @@
+"""The one set of defaults behind Python, the command line and Hydra."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from jaxfit.errors import InputError
+
+CHOICES = {
+    "score": ("ncc-laplacian", "ncc", "cc-laplacian", "cc"),
+    "rotation_set": ("uniform", "icosahedral"),
+    "engine": ("auto", "lowrank", "pruned", "fft"),
+    "rotation": ("trilinear", "texture", "texture-model"),
+    "refine": ("gradient", "powell", "none"),
+    "precision": ("single", "double"),
+    "hand": ("given", "both"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How to search and refine. docs/fitting.md explains each field; None means "choose for me"."""
+
+    solutions: int = 10
+    score: str = "ncc-laplacian"
+    core_weighted: bool = False
+    angle: float | None = None  # degrees between neighbouring rotations
+    voxel: float | None = None  # Å between searched positions
+    rotation_set: str = "uniform"
+    engine: str = "auto"
+    rotation: str = "trilinear"
+    refine: str = "gradient"
+    candidates: int = 256
+    precision: str = "single"
+    batch_size: int | None = None
+    hand: str = "given"
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise InputError(
+                    f"{name} {getattr(self, name)!r} is unknown; use one of {', '.join(choices)}"
+                )
+        for name in ("solutions", "candidates", "batch_size"):
+            count = getattr(self, name)
+            if not (isinstance(count, Integral) and count > 0) and (name, count) != ("batch_size", None):
+                raise InputError(f"{name} is {count!r}; give a whole number of 1 or more")
+        if self.voxel is not None:
+            require_positive("voxel", self.voxel, "Å")
+        if self.angle is not None and not (isinstance(self.angle, Real) and 1 <= self.angle <= 90):
+            raise InputError(f"angle is {self.angle!r}; give a step between 1 and 90 degrees")
+        if self.core_weighted and not self.normalised:
+            raise InputError(f"core weighting is an option of NCC, not of {self.score}; use an ncc score")
+        if self.rotation != "trilinear" and self.engine == "lowrank":
+            raise InputError(f"the lowrank engine has no use for {self.rotation} rotation; use pruned or fft")
+        if self.rotation == "texture" and self.precision == "double":
+            raise InputError("texture hardware is single precision; leave out one of the two options")
+
+    @property
+    def normalised(self) -> bool:
+        return self.score.startswith("ncc")
+
+    @property
+    def laplacian(self) -> bool:
+        return self.score.endswith("laplacian")
+
+    @property
+    def dtype(self) -> str:
+        return "float64" if self.precision == "double" else "float32"
+
+
+def require_positive(name: str, value: object, unit: str) -> None:
+    if not (isinstance(value, Real) and math.isfinite(value) and float(value) > 0):
+        raise InputError(f"{name} is {value!r}; give a positive number, in {unit}")

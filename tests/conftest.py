@@ -1,0 +1,27 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before JAX is imported; subprocesses inherit these too.
+os.environ["JAXFIT_OFFLINE"] = "1"
+_cache = tempfile.TemporaryDirectory(prefix="jaxfit-tests-")
+os.environ.setdefault("JAXFIT_CACHE_DIR", _cache.name)
+
+
+def pytest_configure():
+    from jaxfit import runtime
+
+    runtime.configure()
+
+
+def pytest_unconfigure():
+    _cache.cleanup()
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """Tests marked `data` fail, and do not skip, without their files."""
+    assert os.environ.get("JAXFIT_TEST_DATA"), "set JAXFIT_TEST_DATA to the folder of public test data"
+    return Path(os.environ["JAXFIT_TEST_DATA"])
