@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxfit import hosts
 from jaxfit.core.sizes import round_down_to_power_of_two, round_up
-from jaxfit.errors import InputError
+from jaxfit.errors import InputError, PeerError
 
 MEMORY_SHARE = 0.25  # of what is free; XLA needs room of its own
 GPU_BATCH_BYTES = 2 << 30  # larger batches are no faster, and a small job should stay small
@@ -68,15 +69,15 @@ def gather(tree: Any) -> Any:
     """Host arrays from all processes, stacked along a new first axis."""
     if jax.process_count() == 1:
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
-    from jax.experimental.multihost_utils import process_allgather
-
-    # As bytes, since JAX would otherwise round 64-bit values to 32.
     leaves, structure = jax.tree.flatten(jax.tree.map(np.asarray, tree))
-    raw = process_allgather([np.frombuffer(leaf.tobytes(), np.uint8) for leaf in leaves], tiled=False)
-    stacked = [
-        np.array(data).view(leaf.dtype).reshape(len(data), *leaf.shape)
-        for data, leaf in zip(raw, leaves, strict=True)
-    ]
+    parts = hosts.joined_peers().exchange(b"".join(leaf.tobytes() for leaf in leaves))
+    if len(set(map(len, parts))) > 1:
+        raise PeerError("the processes are doing different work; give all the same inputs and options")
+    stacked, offset = [], 0
+    for leaf in leaves:
+        rows = [np.frombuffer(part, leaf.dtype, leaf.size, offset).reshape(leaf.shape) for part in parts]
+        stacked.append(np.stack(rows))
+        offset += leaf.nbytes
     return jax.tree.unflatten(structure, stacked)
 
 

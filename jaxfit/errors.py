@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class InputWarning(UserWarning):
     """An input was usable, but only after a guess or a repair."""
+
+
+class PeerError(RuntimeError):
+    """Another process of the job failed, died or never turned up."""

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import jaxfit
-from jaxfit.errors import InputError
+from jaxfit.errors import InputError, PeerError
 
 COMMANDS = {
     "fit": "find where a model lies in a map",
@@ -50,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.run(args)
     except InputError as error:
         return _fail(str(error), 2)
+    except PeerError as error:
+        return _fail(str(error), 1)
     except MemoryError as error:
         return _fail(f"out of memory: {error or 'use a smaller map, or a larger --voxel'}", 1)
     except KeyboardInterrupt as stop:
@@ -70,5 +72,8 @@ def _own_the_process() -> None:
 
 
 def _fail(message: str, status: int) -> int:
+    from jaxfit.hosts import report_failure
+
+    report_failure(message, status)
     print("jaxfit:", " ".join(message.splitlines()), file=sys.stderr)
     return status
