@@ -19,6 +19,7 @@ COMMANDS = {
     "fit": "find where a model lies in a map",
     "score": "score, or refine locally, a model as it lies",
     "simulate": "write the density of a model",
+    "rmsd": "compare two models, superposed or as they lie",
 }
 
 
