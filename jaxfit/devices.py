@@ -55,7 +55,7 @@ def batch_size_for(item_bytes: float, count: int) -> int:
 
 def padded_size(size: float, *, on_gpu_at_least: int, multiple: int = 1) -> int:
     """What to pad an axis to. Padding is dear on a CPU; on a GPU it is compiling that is dear."""
-    size = round_up(max(size, on_gpu_at_least), per_octave=2) if on_gpu() else round_up(size, per_octave=4)
+    size = round_up(max(size, on_gpu_at_least if on_gpu() else 1))
     return -(-size // multiple) * multiple
 
 

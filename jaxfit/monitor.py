@@ -1,5 +1,6 @@
 """How a job tells the outside what it is doing, without doing any input or output itself."""
 
+import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -8,6 +9,14 @@ from contextlib import contextmanager
 import numpy as np
 
 State = dict[str, np.ndarray]
+
+
+def digest(*parts: object) -> str:
+    """A key for saved state, from everything that the state depends on."""
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else repr(part).encode())
+    return total.hexdigest()[:32]
 
 
 class Monitor:

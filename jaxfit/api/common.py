@@ -21,10 +21,10 @@ from jaxfit.monitor import Monitor
 from jaxfit.settings import Settings
 
 
-def make_settings(values: dict[str, Any]) -> Settings:
-    known = [setting.name for setting in fields(Settings)]
+def make_settings(values: dict[str, Any], *, but: tuple[str, ...] = ()) -> Settings:
+    known = [setting.name for setting in fields(Settings) if setting.name not in but]
     if unknown := sorted(set(values) - set(known)):
-        raise TypeError(f"{unknown[0]!r} is not a setting; the settings are {', '.join(known)}")
+        raise TypeError(f"{unknown[0]!r} is not a setting here; the settings are {', '.join(known)}")
     runtime.configure()
     return Settings(**values)
 

@@ -8,7 +8,7 @@ import gemmi
 import numpy as np
 
 from jaxfit.containers import AtomicModel, DensityMap
-from jaxfit.core.body import Body, make_body, typical_density
+from jaxfit.core.body import PROTEIN_DENSITY, Body, make_body, typical_density
 from jaxfit.core.filters import regrid, resample
 from jaxfit.core.residual import without
 from jaxfit.core.target import Target, make_target
@@ -117,7 +117,8 @@ def _body_of_map(density: DensityMap, resolution: float) -> Body:
     above = np.maximum(fine.values_zyx - own.solvent, 0)
     near = regrid(resample(own.envelope, own.envelope.voxel_size, sigma=resolution / 2), fine) > 0.05
     kept = near & (above > 0.02 * typical_density(above[near]))
-    return make_body(fine.to_xyz(np.argwhere(kept)), above[kept], own_resolution=resolution)
+    masses = above[kept] / typical_density(above[kept]) * PROTEIN_DENSITY * fine.voxel_size**3
+    return make_body(fine.to_xyz(np.argwhere(kept)), masses, own_resolution=resolution)
 
 
 def _load_mask(source: MapSource) -> DensityMap:

@@ -17,6 +17,8 @@ from jaxfit.errors import InputError, PeerError
 
 COMMANDS = {
     "fit": "find where a model lies in a map",
+    "assemble": "place all copies of several models, without clashes",
+    "screen": "rank a library of models by how well each explains a map",
     "score": "score, or refine locally, a model as it lies",
     "simulate": "write the density of a model",
     "rmsd": "compare two models, superposed or as they lie",

@@ -12,6 +12,7 @@ from jaxfit.core.trilinear import sample_on_host
 from jaxfit.errors import InputError
 
 LARGEST_GRID = 2**30  # voxels
+PROTEIN_DENSITY = 0.8  # Da/Å³
 
 
 class Poses(NamedTuple):

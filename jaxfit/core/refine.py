@@ -1,16 +1,17 @@
 """The score of a pose off the grid, and its maximisation by gradient."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxfit.containers import DensityMap
 from jaxfit.core.body import spread_by_weight
 from jaxfit.core.rotations import apply_matrix, rotation_from_vector
 from jaxfit.core.scores import kernel_and_weights, score_values
-from jaxfit.core.target import Level
 from jaxfit.core.template import Template
 from jaxfit.core.trilinear import Volume, as_volume, sample
 
@@ -19,7 +20,7 @@ LARGEST_GRADIENT, STEP_SIZE, MOMENTUM = 0.3, 0.9, 0.6
 
 
 class Grid(NamedTuple):
-    """A level of the map, for sampling in Å."""
+    """A map, for sampling in Å."""
 
     volume: Volume
     origin_xyz: np.ndarray
@@ -35,10 +36,10 @@ class Footprint(NamedTuple):
     whitening: np.ndarray  # (6, 6): from coordinates in which the peak is round, to (rotation vector, shift)
 
 
-def make_grid(level: Level, *, at_least: int = 0) -> Grid:
-    values = level.density.values_zyx
-    origin, voxel = (np.array(x, values.dtype) for x in (level.density.origin_xyz, level.density.voxel_size))
-    return Grid(as_volume(values, at_least=max(at_least, 2**21)), origin, voxel)
+def make_grid(density: DensityMap, *, at_least: int = 2**21) -> Grid:
+    """`at_least` pads it, so that maps of different sizes can share a compiled program."""
+    origin, voxel = (np.array(x, density.values_zyx.dtype) for x in (density.origin_xyz, density.voxel_size))
+    return Grid(as_volume(density.values_zyx, at_least=at_least), origin, voxel)
 
 
 def make_footprint(template: Template, count: int) -> Footprint:
@@ -93,17 +94,24 @@ def displace(
     return turned, centre_xyz + (rotation * tangent[3:]).sum(1)
 
 
-def climb(score: Any, start: jax.Array, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The best point, and its score, on `steps` steps uphill from `start`; never worse than the start."""
+def climb(
+    score: Callable[[jax.Array], jax.Array], start: jax.Array, steps: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The best point, and its score, on `steps` steps uphill from `start`; never worse than the start.
+
+    `start` has six whitened coordinates for each body, and `score` is a mean over the bodies.
+    """
+    bodies = start.size // 6
     optimiser = optax.chain(
-        optax.clip_by_global_norm(LARGEST_GRADIENT), optax.sgd(STEP_SIZE, MOMENTUM, nesterov=True)
+        optax.clip_by_global_norm(LARGEST_GRADIENT * bodies**0.5),
+        optax.sgd(STEP_SIZE, MOMENTUM, nesterov=True),
     )
 
     def step(_: jax.Array, state: tuple) -> tuple:
         point, memory, best_point, best = state
         value, gradient = jax.value_and_grad(score)(point)
         # A weak peak is as wide as a strong one, so its slope is scaled up to match.
-        update, memory = optimiser.update(-gradient / jnp.maximum(value, 0.1), memory)
+        update, memory = optimiser.update(-bodies * gradient / jnp.maximum(value, 0.1), memory)
         best_point = jnp.where(value > best, point, best_point)
         return optax.apply_updates(point, update), memory, best_point, jnp.maximum(value, best)
 

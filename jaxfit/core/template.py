@@ -17,7 +17,7 @@ MASK_FOOT = 0.3  # ... and 0 below this share of that level
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """Filtered density and mask on one grid, in the body's frame."""
+    """Filtered density (from Da/Å³) and mask on one grid, in the body's frame."""
 
     density: DensityMap
     mask_zyx: np.ndarray
@@ -54,7 +54,6 @@ def make_template(body: Body, resolution: float, voxel_size: float, settings: Se
         mask *= _depth_voxels(mask > 0) ** 2
         mask /= mask.max()
     values = laplacian(values) if settings.laplacian else values
-    values = values / np.abs(values).max()
     if not settings.normalised:
         values *= mask
     return Template(DensityMap(values, voxel_size, density.origin_xyz), mask, settings.normalised)

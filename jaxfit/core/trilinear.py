@@ -20,6 +20,7 @@ class Volume(NamedTuple):
 
     flat: jax.Array | np.ndarray
     shape_zyx: jax.Array | np.ndarray
+    start: jax.Array | None = None  # where it begins, if `flat` holds several
 
 
 def as_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> Volume:
@@ -49,7 +50,7 @@ def sample(volume: Volume, index_zyx: jax.Array, *, rounding: Rounding = None) -
         below, above = blend(start, axis + 1), blend(start + strides[axis], axis + 1)
         return below + fractions[axis] * (above - below)
 
-    return blend(corner, 0)
+    return blend(corner if volume.start is None else corner + volume.start, 0)
 
 
 def take(flat: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:

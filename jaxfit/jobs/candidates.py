@@ -89,11 +89,10 @@ def refine_candidates(
     background = search.poses(spread_by_weight(np.ones(search.problem.position_count), BACKGROUND_POSES))
 
     largest = target.level(*plan.levels[-1], settings).density.values_zyx.shape
+    size = max(math.prod(n + 2 for n in largest), 2**21)
     for number, level in enumerate(plan.levels, 1):
         # One size for all levels is one compiled program.
-        grid = devices.replicate(
-            refine.make_grid(target.level(*level, settings), at_least=math.prod(n + 2 for n in largest))
-        )
+        grid = devices.replicate(refine.make_grid(target.level(*level, settings).density, at_least=size))
         template = make_template(body, *level, settings)
         footprint = refine.make_footprint(template, ROUGH_POINTS)
         poses = refine_poses(grid, footprint, join_poses(background, poses), ROUGH_STEPS, settings)

@@ -21,7 +21,7 @@ def score_inputs(
 ) -> tuple[refine.Grid, refine.Footprint]:
     level = resolution, refinement_voxel(target, resolution)
     footprint = refine.make_footprint(make_template(body, *level, settings), FINE_POINTS)
-    return refine.make_grid(target.level(*level, settings)), footprint
+    return refine.make_grid(target.level(*level, settings).density), footprint
 
 
 def score_in_place(target: Target, whole: Target, body: Body, settings: Settings, *, move: bool) -> PoseScore:

@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.core.body import Body, Poses
+from jaxfit.core.body import PROTEIN_DENSITY, Body, Poses
 from jaxfit.core.target import Target
 from jaxfit.core.trilinear import sample_on_host
 
+VERDICTS = ("confident", "ambiguous", "unreliable")
 SAME_SITE, SAME_SHAPE = 0.5, 0.95  # overlaps; above the second, poses differ by the body's own symmetry
 SAME_BASIN = 0.25  # RMSD, in radii of gyration
 # Set on the calibration half of experiments/verdict_calibration.py; in the background's standard deviations.
@@ -34,6 +35,16 @@ def z_scores(scores: np.ndarray, background: np.ndarray, *, normalised: bool) ->
     # The lower half alone gives the spread, since in a small map many background poses find the true site.
     low, middle = np.quantile(background, [0.159, 0.5])
     return (scores - middle) / max(middle - low, 0.15 * abs(middle), 1e-6)
+
+
+def significance(scores: np.ndarray, mass: np.ndarray | float, resolution: float) -> np.ndarray:
+    """Fisher's z of correlations, over as many independent samples as `mass` Da holds at this resolution.
+
+    Unlike the score, it can be compared between sizes: a small model correlates well by chance.
+    """
+    return np.arctanh(np.clip(scores, -0.999, 0.999)) * np.sqrt(
+        mass / PROTEIN_DENSITY / (resolution / 2) ** 3
+    )
 
 
 def rank_solutions(

@@ -3,9 +3,7 @@
 That only picks the winning rotations. Every score returned is then computed exactly.
 """
 
-import warnings
 from functools import cache, partial
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import jax
@@ -13,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit import devices
-from jaxfit.core.sizes import pad_to
+from jaxfit.core.sizes import pad_to, round_up
 from jaxfit.core.trilinear import take
 from jaxfit.monitor import Monitor
 from jaxfit.search import products
@@ -92,7 +90,7 @@ def _lane_winners(
         "estimates": np.zeros(count, np.float32),
         "done": np.array(0),
     }
-    fused = _has_fused_kernel(settings)
+    fused = settings.precision == "single" and products.can_fuse()
     factors = _factors(problem, bases, rotations, "float16" if fused else settings.dtype)
     position_bytes = 12 * factors.flat_offsets.size + 4 * (
         len(factors.coefficients[0]) / products.BLOCK + 4 * products.CHUNK
@@ -108,30 +106,16 @@ def _lane_winners(
         start=int(state["done"]),
         fused=fused,
     )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        for done, (lanes, estimates) in rounds:
-            start = int(state["done"])
-            state["lanes"][start:done] = np.minimum(
-                lanes.reshape(-1, 1 + LANES)[: done - start], len(rotations) - 1
-            )
-            state["estimates"][start:done] = estimates.ravel()[: done - start]
-            state["done"] = np.array(done)
-            monitor.offer(key, state)
-            monitor.advance("searching", done, count)
+    for done, (lanes, estimates) in rounds:
+        start = int(state["done"])
+        state["lanes"][start:done] = np.minimum(
+            lanes.reshape(-1, 1 + LANES)[: done - start], len(rotations) - 1
+        )
+        state["estimates"][start:done] = estimates.ravel()[: done - start]
+        state["done"] = np.array(done)
+        monitor.offer(key, state)
+        monitor.advance("searching", done, count)
     return state["lanes"], state["estimates"], batch_size
-
-
-def _has_fused_kernel(settings: Settings) -> bool:
-    """Triton's Pallas backend needs an NVIDIA GPU from Ampere on, and a JAX that still ships it."""
-    if (
-        settings.precision == "double"
-        or not devices.on_gpu()
-        or not find_spec("jax.experimental.pallas.triton")
-    ):
-        return False
-    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    return capability.replace(".", "").isdigit() and float(capability) >= 8
 
 
 def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype: str) -> Factors:
@@ -140,9 +124,9 @@ def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype:
     points = devices.padded_size(offsets_zyx.shape[1], on_gpu_at_least=2048, multiple=8)
     volumes, rows, turnings = [], [], []
     for basis, smallest in zip(bases, (512, 128), strict=False):
-        rank = devices.padded_size(basis.rank, on_gpu_at_least=smallest, multiple=16)
+        rank = devices.padded_size(basis.rank, on_gpu_at_least=smallest, multiple=32)
         parities = basis.parities
-        depth = devices.padded_size(np.bincount(parities).max(), on_gpu_at_least=rank // 4, multiple=8)
+        depth = max(round_up(np.bincount(parities).max()), rank // 4 if devices.on_gpu() else rank // 8 + 8)
         row = np.empty(basis.rank, np.int32)
         for parity in range(8):
             row[parities == parity] = parity * depth + np.arange((parities == parity).sum())

@@ -1,6 +1,5 @@
 """What every engine takes and what it returns."""
 
-import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from jaxfit.core.sizes import pad_to, round_up
 from jaxfit.core.target import Level
 from jaxfit.core.template import Template
 from jaxfit.core.trilinear import Volume, as_volume
+from jaxfit.monitor import digest
 from jaxfit.settings import Settings
 
 
@@ -99,12 +99,8 @@ class Problem:
 
     def fingerprint(self, engine: str, rotations: np.ndarray, settings: Settings) -> str:
         """A name for this search that changes with anything that could change its result."""
-        digest = hashlib.sha256(
-            repr((engine, settings.score, settings.rotation, self.allowed_zyx.shape)).encode()
-        )
-        for array in (self.level.density.values_zyx, self.allowed_zyx, *self.cubes, rotations):
-            digest.update(np.ascontiguousarray(array).data)
-        return digest.hexdigest()[:32]
+        options = engine, settings.score, settings.rotation, self.allowed_zyx.shape
+        return digest(options, self.level.density.values_zyx, self.allowed_zyx, *self.cubes, rotations)
 
 
 def ball_offsets(radius: int, *, step: int = 1, octant: bool = False) -> np.ndarray:

@@ -5,8 +5,9 @@ Both versions take one or three (coefficients (rotations, rank), features (rank,
 winner's place in the block written into its lowest bits: one maximum then does an argmax's work too.
 """
 
+import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jaxfit.core.scores import ncc
 
 BLOCK = 128  # rotations
 CHUNK = 8 * BLOCK  # the number of rotations must be a multiple of this
-TILE_POSITIONS, TILE_RANK = 128, 64
+TILE_POSITIONS, TILE_RANK, WARPS, STAGES = 128, 64, 8, 3
 
 Pairs = Sequence[tuple[jax.Array, jax.Array]]
 
@@ -49,6 +50,22 @@ def block_winners_xla(pairs: Pairs) -> jax.Array:
     return jax.lax.map(chunk_winners, chunks).reshape(-1, positions)
 
 
+@cache
+def can_fuse() -> bool:
+    """Pallas's Triton backend needs an NVIDIA GPU that it knows, from Ampere on, and a JAX that ships it."""
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
+    if not capability.replace(".", "").isdigit() or float(capability) < 8:
+        return False
+    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+    try:
+        from jax.experimental.pallas import triton
+
+        getattr(triton, "get_gpu_info", lambda: None)()
+    except (ImportError, ValueError):
+        return False
+    return True
+
+
 def block_winners_pallas(pairs: Pairs, *, interpret: bool = False) -> jax.Array:
     """The scores of a tile stay in registers; only its winners reach memory."""
     from jax.experimental import pallas
@@ -79,7 +96,7 @@ def block_winners_pallas(pairs: Pairs, *, interpret: bool = False) -> jax.Array:
         grid=(positions // TILE_POSITIONS, blocks),
         in_specs=specs,
         out_specs=pallas.BlockSpec((None, TILE_POSITIONS), lambda tile, block: (block, tile)),
-        compiler_params=triton.CompilerParams(num_warps=8, num_stages=3),
+        compiler_params=triton.CompilerParams(num_warps=WARPS, num_stages=STAGES),
         interpret=interpret,
     )(*operands)
 

@@ -1,0 +1,111 @@
+"""`jaxfit.screen`."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from jaxfit.api.common import announce, make_settings, run_fields
+from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model, load_scene
+from jaxfit.core.body import Body
+from jaxfit.errors import InputError
+from jaxfit.jobs.plan import make_plan
+from jaxfit.jobs.screen import screen_bodies
+from jaxfit.monitor import Monitor
+from jaxfit.results import Placement, Ranked, ScreenResult
+
+
+def screen(
+    map: MapSource,
+    models: ModelSource | Sequence[ModelSource],
+    resolution: float,
+    *,
+    min_plddt: float | None = None,
+    mask: MapSource | None = None,
+    fixed: ModelSource | None = None,
+    _monitor: Monitor | None = None,
+    **settings: Any,
+) -> ScreenResult:
+    """Rank `models` (models, files or folders of files) by how well each explains `map`."""
+    chosen, monitor = make_settings(settings, but=("hand",)), _monitor or Monitor()
+    if not chosen.normalised:
+        raise InputError(f"{chosen.score} cannot be compared between models; screen with an ncc score")
+    library = _library(models)
+    with monitor.stage("read"):
+        scene = load_scene(map, resolution, mask, fixed)
+    notes = announce(monitor, scene.warnings)
+    usable: list[str] = []
+    skipped: list[tuple[str, str]] = []
+    remarks: list[str] = []
+
+    def bodies() -> Iterator[Body]:
+        for name, source in library.items():
+            try:
+                model = load_model(source, None, min_plddt)
+                body = body_of(model, scene.whole)
+                make_plan(scene.target, body, chosen)  # refuses a model that would need too large a grid
+            except InputError as error:
+                skipped.append((name, str(error)))
+                monitor.warn(f"skipped: {error}")
+            else:
+                usable.append(name)
+                remarks.extend(model.warnings)
+                yield body
+
+    ranking = []
+    with monitor.stage("screen"):
+        for index, (merit, solution) in enumerate(
+            screen_bodies(scene.target, scene.whole, bodies(), chosen, monitor)
+        ):
+            ranking.append(Ranked(usable[index], merit, solution))
+            monitor.advance("screening", len(ranking) + len(skipped), len(library))
+    if not ranking:
+        raise InputError(f"none of the {len(library)} models can be used; the first: {skipped[0][1]}")
+    ranking.sort(key=lambda entry: -entry.merit)
+    best = tuple(
+        Placement(
+            replace(load_model(library[entry.name], None, min_plddt), name=entry.name), 1, entry.solution
+        )
+        for entry in ranking[: chosen.solutions]
+    )
+    if len(remarks) > 10:  # a library of predictions would give the same advice a thousand times
+        remarks[10:] = [f"and {len(remarks) - 10} more warnings about models"]
+    notes += announce(monitor, tuple(remarks))
+    details = {"models": len(library), "skipped": len(skipped)}
+    return ScreenResult(
+        ranking=tuple(ranking),
+        best=best,
+        skipped=tuple(skipped),
+        **run_fields(scene, chosen, monitor, details, notes),
+    )
+
+
+def _library(models: ModelSource | Sequence[ModelSource]) -> dict[str, ModelSource]:
+    """Sources by name: a file's own, or its whole path where two files share one."""
+    sources: list[ModelSource] = []
+    for source in models if isinstance(models, list | tuple) else [models]:
+        if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 - pathlib can raise
+            try:
+                sources += sorted(
+                    p for p in Path(source).iterdir() if not p.is_dir() and not p.name.startswith(".")
+                )
+            except OSError as error:
+                raise InputError(
+                    f"the folder {source} cannot be read ({error.strerror}); check its permissions"
+                ) from None
+        else:
+            sources.append(source)
+    if not sources:
+        raise InputError("there are no files to screen; give PDB or mmCIF files, or a folder that holds them")
+    short = [Path(s).name if isinstance(s, str | os.PathLike) else s.name for s in sources]
+    counts = Counter(short)
+    return {
+        name
+        if counts[name] == 1
+        else str(source)
+        if isinstance(source, str | os.PathLike)
+        else f"{name} ({number})": source
+        for number, (name, source) in enumerate(zip(short, sources, strict=True), 1)
+    }

@@ -1,0 +1,58 @@
+"""`jaxfit assemble`."""
+
+import argparse
+import re
+from pathlib import Path
+
+from jaxfit.cli import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_map(parser)
+    parser.add_argument(
+        "models", metavar="MODEL[:COPIES]", nargs="+", help="PDB or mmCIF file or accession, and how many"
+    )
+    parser.add_argument(
+        "--symmetry", metavar="GROUP", help="C7, D7, T, O, I, ...; its axes are found in the map"
+    )
+    options.add_selection(parser, chains=False)
+    options.add_output(parser, "jaxfit-assemble")
+    options.add_settings(parser, but=("hand",))
+    options.add_hosts(parser)
+
+
+def split_copies(word: str) -> tuple[str, int]:
+    """A file's own name, or an accession such as pdb:1234, may end in a colon and digits too."""
+    match = re.fullmatch(r"(.+):(-?\d+)", word, re.DOTALL)
+    if not match or match[1].lower() in ("pdb", "af") or Path(word).exists():
+        return word, 1
+    return match[1], int(match[2])
+
+
+def run(args: argparse.Namespace) -> None:
+    options.start_runtime(args)
+    from jaxfit.api.assemble import assemble
+    from jaxfit.cli.job import run_job
+    from jaxfit.cli.terminal import print_table, solution_cells
+
+    result = run_job(args, assemble, list(map(split_copies, args.models)), symmetry=args.symmetry)
+    if result is None:
+        return
+    if group := result.details["symmetry"]:
+        axis, centre = (
+            ", ".join(f"{value:.2f}" for value in group[key]) for key in ("axis_xyz", "centre_xyz")
+        )
+        print(
+            f"{group['name']} axis along ({axis}) through ({centre}) Å; correlation {group['correlation']:.2f}"
+        )
+    cells = [
+        solution_cells(body.solution) if body.solution else {"verdict": "unplaced"} for body in result.bodies
+    ]
+    print_table(
+        [
+            {"model": body.model.name, "copy": body.copy} | row
+            for body, row in zip(result.bodies, cells, strict=True)
+        ]
+    )
+    placed = sum(body.solution is not None for body in result.bodies)
+    print(f"Placed {placed} of {len(result.bodies)} bodies. Wrote {args.directory}")

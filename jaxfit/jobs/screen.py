@@ -1,0 +1,90 @@
+"""Fit many bodies into one map, and measure each in a way that is fair across sizes."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+
+import jax
+import numpy as np
+
+from jaxfit import devices
+from jaxfit.core.body import Body
+from jaxfit.core.target import Target
+from jaxfit.jobs.fit import fit_body
+from jaxfit.jobs.verdict import VERDICTS, significance
+from jaxfit.monitor import Monitor, digest
+from jaxfit.results import Solution
+from jaxfit.settings import Settings
+
+GPU_THREADS = 4  # one body's preparation on the host hides behind another's search
+
+Row = tuple[str, np.ndarray]  # a body's digest, and its result as it is saved
+
+
+def screen_bodies(
+    target: Target, whole: Target, bodies: Iterable[Body], settings: Settings, monitor: Monitor
+) -> Iterator[tuple[float, Solution]]:
+    """Each body's merit and best solution, in order. Only a few bodies are held at a time."""
+    settings = replace(settings, solutions=1)
+    key = cache(
+        lambda: digest(
+            target.density.values_zyx,
+            target.envelope.values_zyx,
+            target.mask and target.mask.values_zyx,
+            (
+                target.density.origin_xyz,
+                target.density.voxel_size,
+                target.resolution,
+                replace(settings, batch_size=None),
+            ),
+        )
+    )
+    saved = monitor.restore(key)
+    rows = dict(zip(saved["bodies"].tolist(), saved["rows"], strict=True)) if saved else {}
+
+    def measure(body: Body) -> Row:
+        name = digest(body.points_xyz, body.masses, body.input_axes, body.input_centre_xyz)
+        if name in rows:
+            return name, rows[name]
+        (best,) = fit_body(target, body, settings, second_look=False).solutions(1, whole)
+        # Only what lies in density counts, or a large model would gain from its size alone.
+        merit = significance(np.array(best.score), body.masses.sum() * best.share_inside, target.resolution)
+        measures = [merit, best.score, best.z_score, best.share_inside, VERDICTS.index(best.verdict)]
+        return name, np.concatenate(
+            [measures, best.rotation.ravel(), best.translation_xyz, best.position_xyz]
+        )
+
+    # Processes must all make their calls in the same order, which threads would not keep.
+    threads = GPU_THREADS if devices.on_gpu() and jax.process_count() == 1 else 1
+    for name, row in _in_order(measure, bodies, threads):
+        rows[name] = row
+        monitor.offer(
+            key,
+            {
+                "bodies": np.array(list(rows)),
+                "rows": np.array(list(rows.values())),
+                "done": np.array(len(rows)),
+            },
+        )
+        merit, score, z_score, share, verdict = row[:5].tolist()
+        yield (
+            merit,
+            Solution(
+                score, row[5:14].reshape(3, 3), row[14:17], row[17:20], z_score, share, VERDICTS[int(verdict)]
+            ),
+        )
+
+
+def _in_order(function: Callable[[Body], Row], bodies: Iterable[Body], threads: int) -> Iterator[Row]:
+    if threads == 1:
+        yield from map(function, bodies)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        running: deque[Future[Row]] = deque()
+        for body in bodies:
+            running.append(pool.submit(function, body))
+            if len(running) > threads:
+                yield running.popleft().result()
+        yield from (future.result() for future in running)
