@@ -1,5 +1,24 @@
-"""Ways to look at a result."""
+"""Ways to look at a result. docs/report.md describes them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxfit.report.chimerax import write_script
+from jaxfit.results import AssemblyResult, FitResult, ScreenResult
 
 
-def write_views(result, folder, *, map_path, model_files, command, html):
-    pass
+def write_views(
+    result: FitResult | AssemblyResult | ScreenResult,
+    folder: Path,
+    *,
+    map_path: Path,
+    model_files: list[str],
+    command: Sequence[str] | None,
+    html: bool,
+) -> None:
+    """Write view.cxc and, if `html`, report.html. `map_path` is absolute or relative to `folder`."""
+    write_script(result.density, result.contour, folder, map_path, model_files)
+    if html:
+        from jaxfit.report.page import write_page
+
+        write_page(result, folder / "report.html", command)

@@ -1,0 +1,89 @@
+// The score chart and the per-residue chart.
+
+const CHART_CONFIG = { responsive: true, displayModeBar: false };
+const CHART_FONT = { family: getComputedStyle(document.body).fontFamily, size: 12, color: "#5f6c7b" };
+const VERDICT_COLOURS = { confident: "#2f9457", ambiguous: "#dfa20f", unreliable: "#d4524a" };
+const SCORE_NOTES = {
+  fit: "Bars: poses at arbitrary places. Dots: the solutions, best at the top.",
+  assemble: "Standard deviations above poses of the same body at arbitrary places.",
+  screen: "A model that explains the map stands clear of the rest.",
+};
+
+// plotly reads tags in labels.
+const asText = (name) => name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+function chartLayout(xTitle, yTitle) {
+  const axis = (text) => ({ title: { text, standoff: 6 }, gridcolor: "#eef0f3", zeroline: false, automargin: true });
+  return {
+    xaxis: { ...axis(xTitle), showgrid: false, linecolor: "#cfd5dc", showline: true },
+    yaxis: { ...axis(yTitle), fixedrange: true },
+    margin: { l: 46, r: 8, t: 12, b: 38 },
+    font: CHART_FONT,
+    showlegend: false,
+    hovermode: "closest",
+  };
+}
+
+function drawScores(element, { job, rows, chart }, selected) {
+  const ranks = rows.map((_, index) => index + 1);
+  const marks = {
+    x: ranks,
+    y: chart.values,
+    customdata: rows.map((_, index) => index),
+    hovertext: rows.map((row, index) => `${asText(row.label)}: ${chart.values[index]?.toPrecision(3)}`),
+    hoverinfo: "text",
+    mode: "markers",
+    cliponaxis: false,
+    marker: {
+      color: rows.map((row) => VERDICT_COLOURS[row.verdict] ?? "#aab2bc"),
+      size: rows.map((_, index) => (index === selected ? 11 : 7)),
+      opacity: 1,
+      line: { color: "#1d2733", width: rows.map((_, index) => (index === selected ? 2 : 0)) },
+    },
+  };
+  const traces = [marks];
+  let layout;
+  if (job === "fit") {
+    const { counts, edges } = chart.background;
+    const middles = counts.map((_, n) => (edges[n] + edges[n + 1]) / 2);
+    traces.unshift({ type: "bar", x: middles, y: counts, marker: { color: "#b9c2cd" }, hoverinfo: "skip" });
+    Object.assign(marks, { x: chart.values, y: ranks, yaxis: "y2" });
+    const yaxis2 = { overlaying: "y", visible: false, fixedrange: true, range: [rows.length + 1, 0] };
+    layout = { ...chartLayout("Score", "Background poses"), yaxis2, bargap: 0.08 };
+  } else if (job === "assemble") {
+    marks.type = "bar";
+    layout = chartLayout("Row of the table", "z-score");
+    Object.assign(layout.xaxis, { range: [0.4, rows.length + 0.6], dtick: Math.ceil(rows.length / 12) });
+  } else {
+    layout = chartLayout("Rank", "Merit");
+    Object.assign(layout.xaxis, rows.length > 50 ? { type: "log", dtick: 1 } : { dtick: Math.ceil(rows.length / 12) });
+  }
+  return Plotly.react(element, traces, layout, CHART_CONFIG);
+}
+
+function drawResidues(element, shape, densities) {
+  const layout = chartLayout("Residue", "Density / contour");
+  const numbers = shape.labels.map((label) => label.split(" ").at(-1));
+  const starts = shape.chains.flatMap((chain, n) => (chain === shape.chains[n - 1] ? [] : [n]));
+  const rule = (ends, dash) => ({ type: "line", line: { color: "#8a95a2", width: 1, dash }, ...ends });
+  layout.shapes = [rule({ xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1 }, "dash")];
+  layout.yaxis.rangemode = "tozero";
+  if (starts.length > 1) {
+    const marked = starts.filter((_, n) => n % Math.ceil(starts.length / 30) === 0);
+    Object.assign(layout.xaxis, { tickvals: marked, ticktext: marked.map((n) => asText(shape.chains[n])) });
+    Object.assign(layout.xaxis, { showgrid: true, gridcolor: "#cfd5dc", title: { text: "Chain", standoff: 6 } });
+  } else {
+    const every = [1, 2, 5, 10, 20, 50, 100, 200].find((step) => numbers.length / step <= 12) ?? 500;
+    const marked = numbers.flatMap((number, n) => (Number(number) % every === 0 ? [n] : []));
+    Object.assign(layout.xaxis, { tickvals: marked, ticktext: marked.map((n) => numbers[n]) });
+  }
+  const trace = {
+    y: densities,
+    mode: densities.length > 2000 ? "lines" : "lines+markers",
+    line: { color: densities.length > 2000 ? "#2f6fc4" : "#c3cbd5", width: 1 },
+    marker: { size: densities.length > 200 ? 4 : 6, color: densities, colorscale: DENSITY_COLOURS, cmin: 0, cmax: 2 },
+    hovertext: densities.map((value, n) => asText(`${shape.chains[n]} ${shape.labels[n]}: ${value}`)),
+    hoverinfo: "text",
+  };
+  return Plotly.react(element, [trace], layout, CHART_CONFIG);
+}
