@@ -85,7 +85,7 @@ def _register() -> None:
     ConfigStore.instance().store("settings", asdict(Settings()))
     resolvers: dict[str, Any] = {
         "by_size": lambda default, paper, *, _root_: paper if _root_.size == "paper" else default,
-        "steps": lambda first, last, step: list(range(first, last + 1, step)),
+        "steps": lambda first, last, step: list(range(first, last + (1 if step > 0 else -1), step)),
         "output_root": lambda *, _root_: str(_root_.output or "outputs"),
     }
     for name, resolver in resolvers.items():

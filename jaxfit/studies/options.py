@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from jaxfit.errors import InputError
-from jaxfit.settings import Settings, require_positive
+from jaxfit.settings import CHOICES, Settings, require_positive
 
 SIZES = ("default", "paper")
 RUN_KEYS = ("output", "overwrite", "redraw", "coordinator", "processes", "process_id")  # change no result
@@ -45,6 +45,17 @@ class Options(dict[str, Any]):
         if unknown := [value for value in self.listed(key) if value not in known]:
             raise InputError(f"{key} holds {unknown[0]!r}, which is unknown; use {', '.join(known)}")
         return self.listed(key)
+
+    def scores(self, *, alone: bool = True) -> list[str]:
+        """The list `scores`; `alone` if the study has no other use for the setting `score`."""
+        if alone:
+            self.refuse(score="use scores=")
+        return [self.settings(score=score).score for score in self.choices("scores", CHOICES["score"])]
+
+    def group(self, key: str) -> "Options":
+        if not isinstance(self[key], dict):
+            raise InputError(f"{key} is a group of keys; set one of them, as in {key}.KEY=VALUE")
+        return Options(self[key])
 
     def listed(self, key: str) -> list[Any]:
         values = self[key] if isinstance(self[key], list) else [self[key]]

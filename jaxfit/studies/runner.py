@@ -49,7 +49,7 @@ def _measure(study: Study, options: Options, record: Record) -> None:
         say(f"{record.name} on {study.label}: {finished.sum()} of {len(finished)} points are already done")
         for index in np.flatnonzero(~finished).tolist():
             point, start = study.points[index], time.perf_counter()
-            rows += [{"point": index, "input": study.label, **point, **row} for row in study.measure(**point)]
+            rows.extend({"point": index, "input": study.label, **point, **r} for r in study.measure(**point))
             _on_first_process(lambda: write_csv(record.path(".csv"), rows))
             words = " ".join(f"{key}={value}" for key, value in point.items())
             say(f"[{index + 1}/{len(finished)}] {words} ({time.perf_counter() - start:.1f} s)")

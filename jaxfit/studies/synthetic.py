@@ -25,15 +25,38 @@ _SIDE_CHAINS = {"MET": ("CB", "CG", "SD", "CE"), "CYS": ("CB", "SG"), "ALA": ("C
 def synthetic_chain(residues: int = 120, *, seed: int = 0) -> gemmi.Structure:
     """One compact, three-lobed chain "A" of helices and loops, centred on the origin."""
     names, xyz = _chain_atoms(residues, seed)
-    return _structure("synthetic_chain", names, [xyz])
+    return _structure("synthetic_chain", names, xyz[None])
 
 
 def synthetic_hexamer(residues: int = 300, *, seed: int = 0) -> gemmi.Structure:
     """Six copies A-F of `synthetic_chain` that touch in a C6 ring about the z axis."""
+    return _structure("synthetic_hexamer", *_ring(residues, seed, 6))
+
+
+def synthetic_chaperonin(residues: int = 500, *, seed: int = 0) -> gemmi.Structure:
+    """Three stacked C7 rings, named as in PDB 1GRU: A-G, a smaller H-N below, and a small lid O-U above."""
+    cis, trans, lid = (
+        _ring(round(residues * share), seed + number, 7) for number, share in enumerate((1, 0.8, 0.2))
+    )
+    whole = _structure("synthetic_chaperonin", *cis)
+    for (names, xyz), chain_ids, side in ((trans, "HIJKLMN", -1), (lid, "OPQRSTU", 1)):
+        xyz = xyz * (1, side, side)
+        gap = (side * xyz[..., 2]).min() - (side * cis[1][..., 2]).max()
+        xyz[..., 2] -= side * gap
+        for chain, chain_id in zip(_structure("ring", names, xyz)[0], chain_ids, strict=True):
+            chain.name = chain_id
+            whole[0].add_chain(chain)
+    whole.assign_subchains(force=True)
+    whole.assign_serial_numbers()
+    return whole
+
+
+def _ring(residues: int, seed: int, fold: int) -> tuple[list[str], np.ndarray]:
+    """Residue names, and coordinates (fold, atoms, 3) of copies that touch about the z axis."""
     names, xyz = _chain_atoms(residues, seed)
-    xyz = xyz @ _tightest_pose(xyz[::8]).T
-    xyz[:, 0] += _ring_radius(xyz, _RING_CONTACT)
-    return _structure("synthetic_hexamer", names, [xyz @ _about_z(k * np.pi / 3).T for k in range(6)])
+    xyz = xyz @ _tightest_pose(xyz[::8], fold).T
+    xyz[:, 0] += _ring_radius(xyz, _RING_CONTACT, fold)
+    return names, np.stack([xyz @ _about_z(2 * k * np.pi / fold).T for k in range(fold)])
 
 
 def _about_z(angle_rad: float) -> np.ndarray:
@@ -175,21 +198,21 @@ def _chain_atoms(residues: int, seed: int) -> tuple[list[str], np.ndarray]:
     return names, xyz - xyz.mean(axis=0)
 
 
-def _tightest_pose(xyz: np.ndarray) -> np.ndarray:
+def _tightest_pose(xyz: np.ndarray, fold: int) -> np.ndarray:
     """Of a fixed set of orientations, the one that packs into the narrowest ring."""
 
     def width(rotation: np.ndarray) -> float:
         turned = xyz @ rotation.T
-        return float(np.hypot(turned[:, 0] + _ring_radius(turned, 6.0), turned[:, 1]).max())
+        return float(np.hypot(turned[:, 0] + _ring_radius(turned, 6.0, fold), turned[:, 1]).max())
 
     return min(_frame(*np.random.default_rng(0).random((3, 96, 3))), key=width)
 
 
-def _ring_radius(xyz: np.ndarray, contact: float) -> float:
+def _ring_radius(xyz: np.ndarray, contact: float, fold: int) -> float:
     """The offset along x at which a subunit, coming from afar, first touches its turned neighbour."""
-    turn = _about_z(np.pi / 3)
-    # At offset r the neighbour is displaced by r along this unit vector: contact is a quadratic in r.
-    drift = turn[:, 0] - np.array([1.0, 0.0, 0.0])
+    turn, chord = _about_z(2 * np.pi / fold), 2 * np.sin(np.pi / fold)
+    # At offset r the neighbour is displaced by r × chord along this unit vector: contact is a quadratic in r.
+    drift = (turn[:, 0] - np.array([1.0, 0.0, 0.0])) / chord
     across = np.stack([np.cross(drift, [0.0, 0.0, 1.0]), [0.0, 0.0, 1.0]], axis=1)
     neighbour = xyz @ turn.T
     radius = 0.0
@@ -197,10 +220,10 @@ def _ring_radius(xyz: np.ndarray, contact: float) -> float:
         slack = contact**2 - _squared_distances(block @ across, neighbour @ across)
         i, j = np.nonzero(slack > 0)
         radius = float(np.max((block[i] - neighbour[j]) @ drift + np.sqrt(slack[i, j]), initial=radius))
-    return radius
+    return radius / chord
 
 
-def _structure(title: str, names: list[str], copies_xyz: list[np.ndarray]) -> gemmi.Structure:
+def _structure(title: str, names: list[str], copies_xyz: np.ndarray) -> gemmi.Structure:
     template = gemmi.Chain("A")
     for number, name in enumerate(names, start=1):
         residue = gemmi.Residue()
@@ -211,7 +234,7 @@ def _structure(title: str, names: list[str], copies_xyz: list[np.ndarray]) -> ge
             residue.add_atom(atom)
         template.add_residue(residue)
     model = gemmi.Model(1)
-    for chain_id in "ABCDEF"[: len(copies_xyz)]:
+    for chain_id in "ABCDEFG"[: len(copies_xyz)]:
         template.name = chain_id
         model.add_chain(template)
     structure = gemmi.Structure()

@@ -1,0 +1,54 @@
+"""Where a score breaks down as the resolution worsens: the rule, the table and the curves."""
+
+from typing import TYPE_CHECKING
+
+from jaxfit.studies.placement import Placement
+from jaxfit.studies.study import Row, column, levels, select
+from jaxfit.studies.style import SCORE_NAMES, SCORE_STYLES, log_axis
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def judged_rows(placement: Placement, broken_rmsd: float) -> list[Row]:
+    """A fit is broken if its RMSD is above the limit, or the score has fewer peaks than there are copies."""
+    return [
+        row | {"broken": int(row["rmsd_A"] > broken_rmsd or row["placed"] < row["copies"])}
+        for row in placement.rows()
+    ]
+
+
+def breaking_table(rows: list[Row]) -> list[Row]:
+    """The breaking resolution is the finest tested one with a broken fit; None if there is none.
+
+    `coarsest_good_A` lies beyond it where a score recovers again.
+    """
+    return [
+        {
+            "stage": stage,
+            "score": score,
+            "breaking_resolution_A": min(column(select(curve, broken=1), "resolution_A"), default=None),
+            "coarsest_good_A": max(column(select(curve, broken=0), "resolution_A"), default=None),
+        }
+        for stage in levels(rows, "stage")
+        for score in levels(rows, "score")
+        if (curve := select(rows, stage=stage, score=score))
+    ]
+
+
+def draw_curves(axes: "Axes", rows: list[Row], title: str) -> None:
+    """RMSD against resolution for the rows of one stage."""
+    for line in breaking_table(rows):
+        score, limit = line["score"], line["breaking_resolution_A"]
+        curve = sorted(select(rows, score=score), key=lambda row: row["resolution_A"])
+        style = SCORE_STYLES[score]
+        label = f"{SCORE_NAMES[score]}: {'holds' if limit is None else f'breaks at {limit:g} Å'}"
+        axes.plot(*_points(curve), label=label, markerfacecolor="white", markersize=4.5, **style)
+        axes.plot(*_points(select(curve, broken=1)), linestyle="", markersize=4.5, **style)
+    axes.set(title=title, xlabel="resolution (Å)", ylabel="Cα RMSD (Å); filled = broken")
+    log_axis(axes)
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.17), ncols=2, fontsize="small", frameon=False)
+
+
+def _points(rows: list[Row]) -> tuple[list[float], list[float]]:
+    return column(rows, "resolution_A"), column(rows, "rmsd_A")

@@ -1,0 +1,43 @@
+"""The paper's Figure 3: the RMSD of a ring's best subunits against resolution, for each score."""
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from jaxfit.core.target import Target, make_target
+from jaxfit.studies.breaking import breaking_table, draw_curves, judged_rows
+from jaxfit.studies.options import Options
+from jaxfit.studies.placement import STAGES, place_copies
+from jaxfit.studies.ring import describe_sampling, load_ring, with_noise
+from jaxfit.studies.study import Row, Study, grid, levels, select
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def plan(options: Options, **noise_axes: list[float]) -> Study:
+    """With an axis `snr`, the maps get noise."""
+    resolutions, scores = options.numbers("resolutions"), options.scores()
+    broken_rmsd = options.number("broken_rmsd")
+    ring = load_ring(options, resolutions)
+
+    @lru_cache(maxsize=1)  # the scores share a map
+    def target(resolution: float, snr: float | None) -> Target:
+        density = ring.density(resolution)
+        return make_target(density if snr is None else with_noise(density, snr, options["seed"]), resolution)
+
+    def measure(resolution_A: float, score: str, snr: float | None = None) -> list[Row]:
+        settings = ring.settings(resolution_A, score=score)
+        return judged_rows(place_copies(target(resolution_A, snr), ring.copies, settings), broken_rmsd)
+
+    return Study(grid(resolution_A=resolutions, **noise_axes, score=scores), measure, ring.label, ring.inputs)
+
+
+def report(rows: list[Row], figure: "Figure") -> list[Row]:
+    stages = levels(rows, "stage")
+    figure.set_size_inches(11, 5.5)
+    for axes, stage in zip(
+        figure.subplots(1, len(stages), sharey=True, squeeze=False)[0], stages, strict=True
+    ):
+        draw_curves(axes, select(rows, stage=stage), STAGES[stage])
+    figure.supxlabel(describe_sampling(rows), fontsize="medium")
+    return breaking_table(rows)

@@ -1,0 +1,80 @@
+"""The ring of the RecA studies, and its simulated maps."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxfit.containers import AtomicModel, DensityMap
+from jaxfit.core.body import simulate_density
+from jaxfit.errors import InputError
+from jaxfit.io.models import model_from_structure
+from jaxfit.jobs.plan import SEARCH_VOXELS_PER_RESOLUTION
+from jaxfit.settings import Settings
+from jaxfit.studies.copies import Copies, chain_ids, make_copies
+from jaxfit.studies.options import Options
+from jaxfit.studies.placement import UNUSED_SETTINGS
+from jaxfit.studies.structures import load_structure
+from jaxfit.studies.study import Row, digest, levels, say
+from jaxfit.studies.synthetic import synthetic_hexamer
+
+PAPER_VOXEL = 1.0  # Å
+RESOLUTION_PER_RADIUS = 4  # of the ring's gyration; in a coarser map the ring is one featureless blob
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    model: AtomicModel
+    copies: Copies
+    label: str
+    options: Options
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        return {"atoms": digest(self.model.positions_xyz, self.model.masses)}
+
+    def density(self, resolution: float) -> DensityMap:
+        voxel = float(self.options["map_voxel"])
+        return simulate_density(self.model.positions_xyz, self.model.masses, resolution, voxel)
+
+    def settings(self, resolution: float, **changes: str) -> Settings:
+        voxel = min(resolution / SEARCH_VOXELS_PER_RESOLUTION, self.options["coarsest_voxel"])
+        return self.options.settings(voxel=float(self.options["voxel"] or voxel), **changes)
+
+
+def load_ring(options: Options, resolutions: list[float]) -> Ring:
+    options.refuse(**UNUSED_SETTINGS)
+    options.number("coarsest_voxel")
+    if min(resolutions) < 2 * options.number("map_voxel"):
+        raise InputError(
+            f"a map with voxels of {options['map_voxel']} Å cannot hold {min(resolutions)} Å; lower map_voxel="
+        )
+    model, label, _ = load_structure(options, "2REC", synthetic_hexamer)
+    if options["chains"] is not None:
+        model = model_from_structure(model.structure, chains=chain_ids(options["chains"]), name=model.name)
+        label += f", chains {','.join(chain_ids(options['chains']))}"
+    chains = list(dict.fromkeys(chain.name for chain in model.structure[0]))
+    copies = make_copies(model, [options.text("subunit") or chains[0]], chains)
+    coarsest = RESOLUTION_PER_RADIUS * np.sqrt(model.positions_xyz.var(0).sum())
+    if max(resolutions) > coarsest:
+        raise InputError(
+            f"nothing of {model.name} is left at {max(resolutions)} Å; stay below {coarsest:.0f} Å"
+        )
+
+    ring = Ring(model, copies, label, options)
+    if (voxel := ring.settings(max(resolutions)).voxel) and voxel > PAPER_VOXEL:
+        say(f"The search grid (up to {voxel:.3g} Å) is coarser than the paper's 1 Å; voxel=1 forces that.")
+    return ring
+
+
+def with_noise(density: DensityMap, snr: float, seed: int) -> DensityMap:
+    """The map plus white Gaussian noise, with var(signal) / var(noise) = `snr` over the whole box."""
+    noise = np.random.default_rng(seed).standard_normal(density.values_zyx.shape, np.float32)
+    noise *= np.sqrt(density.values_zyx.var(dtype=float) / (snr * noise.var(dtype=float)))
+    return replace(density, values_zyx=density.values_zyx + noise)
+
+
+def describe_sampling(rows: list[Row]) -> str:
+    voxels = levels(rows, "voxel_A")
+    span = "–".join(dict.fromkeys(f"{voxel:.3g}" for voxel in (min(voxels), max(voxels))))
+    coarser = " (coarser than the paper's 1 Å)" if max(voxels) > PAPER_VOXEL else ""
+    return f"{max(levels(rows, 'rotations')):,} rotations, search grid {span} Å{coarser}"
