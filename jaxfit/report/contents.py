@@ -50,8 +50,11 @@ def contents_of(result: FitResult | AssemblyResult | ScreenResult) -> Contents:
 
 def _fit(result: FitResult) -> Contents:
     rows = [Row(f"Fit {rank}", (rank,), s, result.model) for rank, s in enumerate(result.solutions, 1)]
-    background = result.background_scores[np.isfinite(result.background_scores)]
-    counts, edges = np.histogram(background, bins=24)
+    scores = [solution.score for solution in result.solutions]
+    every = np.concatenate([result.background_scores, scores])
+    counts, edges = np.histogram(
+        result.background_scores, np.histogram_bin_edges(every[np.isfinite(every)], 48)
+    )
     mirrored = " They lie in the mirror image of the map." if result.hand == "mirrored" else ""
     return Contents(
         job="fit",
@@ -62,7 +65,7 @@ def _fit(result: FitResult) -> Contents:
         rows=rows,
         chart_title="Scores against the background",
         chart={
-            "values": [solution.score for solution in result.solutions],
+            "values": scores,
             "background": {"counts": counts.tolist(), "edges": edges.tolist()},
         },
         facts={"Hand": _hand(result)},

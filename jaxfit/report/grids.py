@@ -33,7 +33,10 @@ def molecule_corners_xyz(density: DensityMap, contour: float) -> np.ndarray:
     filled = _block_means((values > contour).astype(np.float32), _CELL)
     noise = np.quantile(filled, 0.25)
     cells_zyx = np.argwhere(filled >= noise + 0.3 * (filled.max() - noise))
-    return density.to_xyz(np.array([cells_zyx.min(0) - 1, cells_zyx.max(0) + 2]) * _CELL * step)
+    low, high = np.maximum(cells_zyx.min(0) - 1, 0) * _CELL, (cells_zyx.max(0) + 2) * _CELL
+    above_zyx = low + np.argwhere(values[tuple(map(slice, low, high))] > contour)
+    corners_zyx = [above_zyx.min(0) - 1, above_zyx.max(0) + 1] if len(above_zyx) else [low, high]
+    return density.to_xyz(np.array(corners_zyx) * step)
 
 
 def crop(density: DensityMap, points_xyz: np.ndarray, margin: float) -> DensityMap:
@@ -45,12 +48,15 @@ def crop(density: DensityMap, points_xyz: np.ndarray, margin: float) -> DensityM
     return DensityMap(values, density.voxel_size, tuple(density.to_xyz(low)))
 
 
-def packed_grid(
-    density: DensityMap, contour: float, solvent: float, *, resolution: float, max_voxels: int
-) -> dict[str, Any]:
-    """One byte a voxel, averaged over blocks where the map is large or finer than its resolution needs."""
+def thinning_step(density: DensityMap, resolution: float, max_voxels: int) -> int:
+    """Above 1 where the map is large, or finer than its resolution needs."""
+    for_size = np.ceil(np.cbrt(density.values_zyx.size / max_voxels))
+    return int(max(for_size, resolution / 3 / density.voxel_size))
+
+
+def packed_grid(density: DensityMap, contour: float, solvent: float, step: int) -> dict[str, Any]:
+    """One compressed byte for each cube of `step` voxels."""
     values = density.values_zyx
-    step = max(1, int(resolution / 3 / density.voxel_size), int(np.ceil(np.cbrt(values.size / max_voxels))))
     if step > 1:
         # Averaging flattens thin density, so the level falls to enclose the same volume as before;
         # but not far, since in a noisy map some of that volume was noise.

@@ -75,7 +75,7 @@ def _table(contents: Contents) -> str:
 
 def _row(index: int, row: Row) -> str:
     cells = [
-        f'<td class="name" title="{escape(cell)}">{escape(cell)}</td>'
+        f'<td class="name">{escape(cell)}</td>'
         if isinstance(cell, str)
         else f"<td>{cell:.3f}</td>"
         if isinstance(cell, float)

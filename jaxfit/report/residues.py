@@ -1,14 +1,13 @@
 """A model residue by residue: its backbone trace, and how each residue lies in the map."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
 from jaxfit.containers import AtomicModel, DensityMap
-from jaxfit.core.trilinear import sample_on_host
 from jaxfit.io.atoms import atom_table
 from jaxfit.io.elements import residue_kind
-from jaxfit.report.grids import crop
 from jaxfit.results import Solution
 
 _LONGEST_ALPHA_STEP, _LONGEST_PHOSPHORUS_STEP = 4.5, 8.5  # Å
@@ -63,8 +62,15 @@ def residue_densities(
     residues: Residues, solution: Solution, density: DensityMap, contour: float, solvent: float
 ) -> np.ndarray:
     """The map's mean at each residue's atoms, where solvent is 0 and the contour is 1."""
-    atoms_xyz = solution.move(residues.atoms_xyz)
-    near = crop(density, atoms_xyz, 0.0)
-    relative = (np.asarray(near.values_zyx, np.float32) - solvent) / (contour - solvent)
-    at_atoms = sample_on_host(relative, near.to_index_zyx(atoms_xyz).T)
-    return np.bincount(residues.residue_of_atom, at_atoms) / np.bincount(residues.residue_of_atom)
+    index_zyx = density.to_index_zyx(solution.move(residues.atoms_xyz)).T
+    # Not `core.trilinear.sample_on_host`, whose padded copy of a large map costs more than the report.
+    neighbours = []
+    for index, size in zip(index_zyx, density.values_zyx.shape, strict=True):
+        pair = np.floor(index).astype(np.intp) + np.array([[0], [1]])
+        weights = (1 - np.abs(pair - index)) * ((pair >= 0) & (pair < size))
+        neighbours.append(list(zip(pair.clip(0, size - 1), weights, strict=True)))
+    at_atoms = np.zeros(len(residues.atoms_xyz))
+    for (z, along_z), (y, along_y), (x, along_x) in product(*neighbours):
+        at_atoms += along_z * along_y * along_x * (density.values_zyx[z, y, x] - solvent)
+    means = np.bincount(residues.residue_of_atom, at_atoms) / np.bincount(residues.residue_of_atom)
+    return means / (contour - solvent)

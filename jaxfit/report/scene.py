@@ -6,7 +6,14 @@ import numpy as np
 
 from jaxfit.containers import AtomicModel, DensityMap
 from jaxfit.report.contents import Contents
-from jaxfit.report.grids import crop, molecule_corners_xyz, outline_level, packed_grid, solvent_level
+from jaxfit.report.grids import (
+    crop,
+    molecule_corners_xyz,
+    outline_level,
+    packed_grid,
+    solvent_level,
+    thinning_step,
+)
 from jaxfit.report.residues import Residues, residue_densities, residues_of
 from jaxfit.results import Run
 
@@ -21,12 +28,14 @@ def scene_data(result: Run, contents: Contents) -> dict[str, Any]:
     models = list(dict.fromkeys([*models, contents.fixed] if contents.fixed else models))
     residues = {model: residues_of(model) for model in models if isinstance(model, AtomicModel)}
 
-    def grid(points_xyz: np.ndarray, max_voxels: int) -> dict[str, Any]:
-        part = crop(density, points_xyz, margin)
-        return packed_grid(part, contour, solvent, resolution=resolution, max_voxels=max_voxels)
-
-    whole = grid(molecule_corners_xyz(density, contour), _GRID_VOXELS)
-    lost_detail = whole["voxel_size"] > 1.01 * max(density.voxel_size, resolution / 2.5)
+    # A good fit may lie in density too thin to count as part of the molecule.
+    believed_xyz = [
+        row.solution.move(row.model.positions_xyz[::16])
+        for row in contents.rows
+        if row.solution and isinstance(row.model, AtomicModel) and row.verdict != "unreliable"
+    ]
+    whole = crop(density, np.concatenate([molecule_corners_xyz(density, contour), *believed_xyz]), margin)
+    whole_step = thinning_step(whole, resolution, _GRID_VOXELS)
     rows, sampled, close_ups = [], 0, 0
     for row in contents.rows:
         entry: dict[str, Any] = {"label": row.label, "verdict": row.verdict}
@@ -40,17 +49,17 @@ def scene_data(result: Run, contents: Contents) -> dict[str, Any]:
             own = residues[row.model]
             sampled += len(own.atoms_xyz)
             entry["densities"] = _rounded(residue_densities(own, row.solution, density, contour, solvent))
-            if lost_detail and close_ups < _CLOSE_UPS:
-                close_ups += 1
-                near = grid(row.solution.move(own.atoms_xyz), _CLOSE_UP_VOXELS)
-                if near["voxel_size"] < whole["voxel_size"]:
-                    entry["grid"] = near
+            if whole_step > 1 and close_ups < _CLOSE_UPS:
+                near = crop(density, row.solution.move(own.atoms_xyz), margin)
+                if (step := thinning_step(near, resolution, _CLOSE_UP_VOXELS)) < whole_step:
+                    entry["grid"] = packed_grid(near, contour, solvent, step)
+                    close_ups += 1
     values = [
         value if value is not None and np.isfinite(value) else None for value in contents.chart["values"]
     ]
     return {
         "job": contents.job,
-        "grid": whole,
+        "grid": packed_grid(whole, contour, solvent, whole_step),
         "margin": margin,
         "shapes": [
             _trace(residues[model]) if isinstance(model, AtomicModel) else _surface(model, resolution)
@@ -80,8 +89,8 @@ def _trace(residues: Residues) -> dict[str, Any]:
 def _surface(density: DensityMap, resolution: float) -> dict[str, Any]:
     level = outline_level(density)
     part = crop(density, molecule_corners_xyz(density, level), resolution / 2)
-    solvent = solvent_level(density, level)
-    return {"grid": packed_grid(part, level, solvent, resolution=resolution, max_voxels=_CLOSE_UP_VOXELS)}
+    step = thinning_step(part, resolution, _CLOSE_UP_VOXELS)
+    return {"grid": packed_grid(part, level, solvent_level(density, level), step)}
 
 
 def _rounded(values: np.ndarray) -> list[Any]:

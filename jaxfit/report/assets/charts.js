@@ -69,9 +69,10 @@ function drawResidues(element, shape, densities) {
   layout.shapes = [rule({ xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1 }, "dash")];
   layout.yaxis.rangemode = "tozero";
   if (starts.length > 1) {
-    const marked = starts.filter((_, n) => n % Math.ceil(starts.length / 30) === 0);
+    const marked = [0];
+    for (const start of starts) if (start - marked.at(-1) > numbers.length / 45) marked.push(start);
     Object.assign(layout.xaxis, { tickvals: marked, ticktext: marked.map((n) => asText(shape.chains[n])) });
-    Object.assign(layout.xaxis, { showgrid: true, gridcolor: "#cfd5dc", title: { text: "Chain", standoff: 6 } });
+    Object.assign(layout.xaxis, { showgrid: true, tickangle: 0, title: { text: "Chain", standoff: 6 } });
   } else {
     const every = [1, 2, 5, 10, 20, 50, 100, 200].find((step) => numbers.length / step <= 12) ?? 500;
     const marked = numbers.flatMap((number, n) => (Number(number) % every === 0 ? [n] : []));

@@ -16,11 +16,12 @@ function meshTrace({ x, y, z, i, j, k }, style) {
   return { type: "mesh3d", x, y, z, i, j, k, hoverinfo: "skip", lighting, lightposition, ...style };
 }
 
+// Each has its own uid, because plotly leaves old colours on a mesh that it reuses.
 function fitTrace(mesh, row, index, byDensity) {
-  if (!byDensity) return meshTrace(mesh, { name: "fit", meta: index, color: bodyColour(index) });
+  if (!byDensity) return meshTrace(mesh, { name: "fit", uid: `body${index}`, color: bodyColour(index) });
   return meshTrace(mesh, {
     name: "fit",
-    meta: index,
+    uid: "residues",
     intensity: mesh.residues.map((residue) => Math.min(Math.max(row.densities[residue], 0), 2)),
     colorscale: DENSITY_COLOURS,
     cmin: 0,
@@ -49,6 +50,12 @@ function cubeAround(traces) {
   return { xaxis, yaxis, zaxis, aspectmode: "cube" };
 }
 
+// The layout's copy of the camera lags behind a drag, so the scene's own comes first.
+function cameraOf(element) {
+  const start = { eye: { x: 0.72, y: 0.72, z: 0.34 }, up: { x: 0, y: 0, z: 1 } };
+  return element._fullLayout?.scene?._scene?.getCamera() ?? element.layout?.scene.camera ?? start;
+}
+
 function drawView(element, data, { shown, level, near }) {
   const shapes = shown.map((index) => data.rows[index].shape).concat(data.fixed ?? []);
   const residuesShown = shapes.reduce((sum, shape) => sum + (data.shapes[shape].labels?.length ?? 0), 0);
@@ -66,13 +73,12 @@ function drawView(element, data, { shown, level, near }) {
   const grid = (closeUp && shown.length === 1 && data.rows[shown[0]].grid) || data.grid;
   const surface = isosurface(grid, level, closeUp && cellsNear(grid, traces, data.margin));
   if (data.fixed !== null && !closeUp) {
-    traces.push(meshTrace(meshes.get(data.fixed), { name: "fixed", color: "#7d8794" }));
+    traces.push(meshTrace(meshes.get(data.fixed), { name: "fixed", uid: "fixed", color: "#7d8794" }));
   }
-  traces.push(meshTrace(surface, { name: "map", color: "#b4c2d4", opacity: closeUp ? 0.2 : 0.12 }));
+  traces.push(meshTrace(surface, { name: "map", uid: "map", color: "#b4c2d4", opacity: closeUp ? 0.2 : 0.13 }));
 
-  const camera = element.layout?.scene.camera ?? { eye: { x: 0.76, y: 0.76, z: 0.36 } };
   const layout = {
-    scene: { ...cubeAround(traces), camera, dragmode: "orbit", hovermode: false },
+    scene: { ...cubeAround(traces), camera: cameraOf(element), dragmode: "orbit", hovermode: false },
     margin: { l: 0, r: 0, t: 0, b: 0 },
     font: CHART_FONT,
   };
@@ -81,11 +87,12 @@ function drawView(element, data, { shown, level, near }) {
 
 // Turn the camera about its own vertical.
 function turnView(element, angle) {
-  const { eye, up = { x: 0, y: 0, z: 1 } } = element.layout.scene.camera;
+  const camera = cameraOf(element);
+  const { eye, up } = camera;
   const [from, axis] = [[eye.x, eye.y, eye.z], unit([up.x, up.y, up.z])];
   const [sideways, cos] = [cross(axis, from), Math.cos(angle)];
   const [x, y, z] = from.map(
     (value, a) => value * cos + sideways[a] * Math.sin(angle) + axis[a] * dot(axis, from) * (1 - cos),
   );
-  return Plotly.relayout(element, { "scene.camera.eye": { x, y, z } });
+  return Plotly.relayout(element, { "scene.camera": { ...camera, eye: { x, y, z } } });
 }
