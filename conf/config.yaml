@@ -12,6 +12,7 @@ study: ${name}  # the module of jaxfit.studies, in any case
 size: default
 output: null  # outputs/NAME/OVERRIDES
 overwrite: false  # discard what the folder holds
+only: null  # measure just these points, as 5 or 1-40; runs may share a folder in this way
 redraw: false  # only draw the figure and the summary from the folder's CSV
 
 # Several processes as one job; null detects Slurm and Open MPI.

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 from typing import Any, cast
 from unittest.mock import patch
@@ -19,8 +18,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxfit import runtime
-from jaxfit.errors import InputError
+from jaxfit import hosts, runtime
+from jaxfit.errors import InputError, PeerError
 from jaxfit.settings import Settings
 from jaxfit.studies.options import RUN_KEYS, SIZES, Options
 
@@ -53,13 +52,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_job(config: DictConfig) -> None:
     try:
         options = _resolve(config)
-        _start(options["coordinator"], options["processes"], options["process_id"])
+        runtime.configure()
+        hosts.join_hosts(
+            options.text("coordinator"),
+            *(options[key] and options.count(key) for key in ("processes", "process_id")),
+        )
         from jaxfit.studies.runner import run_study
 
         run_study(options, _folder(options))
     # As SystemExit, since Hydra would add a line of its own to an Exception.
     except InputError as error:
         raise SystemExit(_fail(str(error), 2)) from None
+    except PeerError as error:
+        raise SystemExit(_fail(str(error), 1)) from None
     except MemoryError as error:
         raise SystemExit(_fail(f"out of memory: {str(error) or 'use a larger voxel='}", 1)) from None
 
@@ -71,14 +76,6 @@ def _resolve(config: DictConfig) -> Options:
         return Options(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
     except OmegaConfBaseException as error:
         raise InputError(_explain(error)) from None
-
-
-@cache  # the jobs of a multirun share one process, which can join only once
-def _start(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    from jaxfit import hosts
-
-    runtime.configure()
-    hosts.join_hosts(coordinator, processes, process_id)
 
 
 def _register() -> None:
@@ -119,6 +116,7 @@ def _explain(error: Exception) -> str:
 
 
 def _fail(message: str, status: int) -> int:
+    hosts.report_failure(message, status)
     print("jaxfit:", " ".join(message.splitlines()), file=sys.stderr)
     return status
 

@@ -1,13 +1,10 @@
 """Where a score breaks down as the resolution worsens: the rule, the table and the curves."""
 
-from typing import TYPE_CHECKING
+from matplotlib.axes import Axes
 
 from jaxfit.studies.placement import Placement
 from jaxfit.studies.study import Row, column, levels, select
 from jaxfit.studies.style import SCORE_NAMES, SCORE_STYLES, log_axis
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 def judged_rows(placement: Placement, broken_rmsd: float) -> list[Row]:
@@ -19,30 +16,36 @@ def judged_rows(placement: Placement, broken_rmsd: float) -> list[Row]:
 
 
 def breaking_table(rows: list[Row]) -> list[Row]:
-    """The breaking resolution is the finest tested one with a broken fit; None if there is none.
-
-    `coarsest_good_A` lies beyond it where a score recovers again.
-    """
     return [
-        {
-            "stage": stage,
-            "score": score,
-            "breaking_resolution_A": min(column(select(curve, broken=1), "resolution_A"), default=None),
-            "coarsest_good_A": max(column(select(curve, broken=0), "resolution_A"), default=None),
-        }
+        {"stage": stage, "score": score, **_limits(curve)}
         for stage in levels(rows, "stage")
         for score in levels(rows, "score")
         if (curve := select(rows, stage=stage, score=score))
     ]
 
 
-def draw_curves(axes: "Axes", rows: list[Row], title: str) -> None:
+def _limits(curve: list[Row]) -> Row:
+    """The breaking resolution is the finest tested one with a broken fit; None if there is none.
+
+    The true one lies between it and `holds_to_A`. `coarsest_good_A` differs where a score recovers later.
+    """
+    good, broken = (column(select(curve, broken=flag), "resolution_A") for flag in (0, 1))
+    limit = min(broken, default=None)
+    return {
+        "breaking_resolution_A": limit,
+        "holds_to_A": max((value for value in good if limit is None or value < limit), default=None),
+        "coarsest_good_A": max(good, default=None),
+    }
+
+
+def draw_curves(axes: Axes, rows: list[Row], title: str) -> None:
     """RMSD against resolution for the rows of one stage."""
     for line in breaking_table(rows):
         score, limit = line["score"], line["breaking_resolution_A"]
         curve = sorted(select(rows, score=score), key=lambda row: row["resolution_A"])
         style = SCORE_STYLES[score]
-        label = f"{SCORE_NAMES[score]}: {'holds' if limit is None else f'breaks at {limit:g} Å'}"
+        verb = "breaks at" if line["holds_to_A"] else "already broken at"
+        label = f"{SCORE_NAMES[score]}: " + ("holds" if limit is None else f"{verb} {limit:g} Å")
         axes.plot(*_points(curve), label=label, markerfacecolor="white", markersize=4.5, **style)
         axes.plot(*_points(select(curve, broken=1)), linestyle="", markersize=4.5, **style)
     axes.set(title=title, xlabel="resolution (Å)", ylabel="Cα RMSD (Å); filled = broken")

@@ -52,7 +52,7 @@ class Chaperonin:
 
     @cached_property
     def _whole_fit(self) -> tuple[np.ndarray, np.ndarray]:
-        """A map need not share the structure's frame, so the reference is the structure fitted as one body."""
+        """A map need not share the structure's frame, so the whole structure's fit is the reference."""
         body = make_body(self.model.positions_xyz, self.model.masses)
         rotations, translations_xyz = body.input_transforms(fit_body(self.target, body, Settings()).poses)
         return rotations[0], translations_xyz[0]

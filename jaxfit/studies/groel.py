@@ -1,6 +1,6 @@
 """The paper's section 3.5: the rings and the lid of GroEL–GroES, each fitted on its own."""
 
-from typing import TYPE_CHECKING
+from matplotlib.figure import Figure
 
 from jaxfit.errors import InputError
 from jaxfit.studies.chaperonin import load_chaperonin
@@ -8,9 +8,6 @@ from jaxfit.studies.options import Options
 from jaxfit.studies.placement import STAGES, place_copies
 from jaxfit.studies.study import Row, Study, grid, levels, select
 from jaxfit.studies.style import SCORE_NAMES, draw_bars
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def plan(options: Options) -> Study:
@@ -27,7 +24,7 @@ def plan(options: Options) -> Study:
     return Study(grid(score=scores, part=parts), measure, whole.label, whole.inputs)
 
 
-def report(rows: list[Row], figure: "Figure") -> list[Row]:
+def report(rows: list[Row], figure: Figure) -> list[Row]:
     scores = levels(rows, "score")
     lines = -(-len(scores) // 2)
     figure.set_size_inches(11, 4 * lines + 0.8)

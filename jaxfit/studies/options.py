@@ -8,7 +8,8 @@ from jaxfit.errors import InputError
 from jaxfit.settings import CHOICES, Settings, require_positive
 
 SIZES = ("default", "paper")
-RUN_KEYS = ("output", "overwrite", "redraw", "coordinator", "processes", "process_id")  # change no result
+# These change no result.
+RUN_KEYS = ("output", "overwrite", "redraw", "only", "coordinator", "processes", "process_id")
 
 
 class Options(dict[str, Any]):

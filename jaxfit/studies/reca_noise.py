@@ -1,6 +1,6 @@
 """The paper's Figure S5: the resolution sweep under white Gaussian noise."""
 
-from typing import TYPE_CHECKING
+from matplotlib.figure import Figure
 
 from jaxfit.studies import reca_sweep
 from jaxfit.studies.breaking import breaking_table, draw_curves
@@ -9,16 +9,13 @@ from jaxfit.studies.placement import STAGES
 from jaxfit.studies.ring import describe_sampling
 from jaxfit.studies.study import Row, Study, levels, select
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 
 def plan(options: Options) -> Study:
     options.count("seed", least=0)
     return reca_sweep.plan(options, snr=options.numbers("snrs", "units of the noise's variance"))
 
 
-def report(rows: list[Row], figure: "Figure") -> list[Row]:
+def report(rows: list[Row], figure: Figure) -> list[Row]:
     snrs, stages = levels(rows, "snr"), levels(rows, "stage")
     figure.set_size_inches(max(9, 4.8 * len(snrs)), 4.4 * len(stages) + 0.6)
     panels = figure.subplots(len(stages), len(snrs), sharey=True, squeeze=False)

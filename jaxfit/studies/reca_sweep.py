@@ -1,7 +1,8 @@
 """The paper's Figure 3: the RMSD of a ring's best subunits against resolution, for each score."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING
+
+from matplotlib.figure import Figure
 
 from jaxfit.core.target import Target, make_target
 from jaxfit.studies.breaking import breaking_table, draw_curves, judged_rows
@@ -9,9 +10,6 @@ from jaxfit.studies.options import Options
 from jaxfit.studies.placement import STAGES, place_copies
 from jaxfit.studies.ring import describe_sampling, load_ring, with_noise
 from jaxfit.studies.study import Row, Study, grid, levels, select
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 def plan(options: Options, **noise_axes: list[float]) -> Study:
@@ -32,7 +30,7 @@ def plan(options: Options, **noise_axes: list[float]) -> Study:
     return Study(grid(resolution_A=resolutions, **noise_axes, score=scores), measure, ring.label, ring.inputs)
 
 
-def report(rows: list[Row], figure: "Figure") -> list[Row]:
+def report(rows: list[Row], figure: Figure) -> list[Row]:
     stages = levels(rows, "stage")
     figure.set_size_inches(11, 5.5)
     for axes, stage in zip(

@@ -1,55 +1,73 @@
 """A study's output folder: its resolved config, and the CSV that is also its record of progress."""
 
 import csv
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from yaml import YAMLError, safe_load
+from filelock import FileLock
+from yaml import YAMLError, safe_dump, safe_load  # type: ignore[import-untyped]
 
 import jaxfit
 from jaxfit import devices
 from jaxfit.errors import InputError
-from jaxfit.io.atomic import write_atomically
+from jaxfit.io.atomic import reporting_write_errors, write_atomically
+from jaxfit.io.tables import write_csv
 from jaxfit.studies.options import RUN_KEYS, Options
 from jaxfit.studies.study import Row
 
 FORMAT_VERSION = 1
+_CONFIG = "config.yaml"
 _REMEDY = "give another output=, or overwrite=true to start again"
+
+
+def make_identity(options: Options, inputs: dict[str, str]) -> dict[str, Any]:
+    """What two runs must have in common for their points to share a table."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "jaxfit_version": jaxfit.__version__,
+        "config": {key: value for key, value in options.items() if key not in RUN_KEYS},
+        "inputs": inputs,
+    }
 
 
 @dataclass(frozen=True)
 class Record:
+    """Every change is made under a lock and from what the folder holds then, so runs can share it."""
+
     folder: Path
     name: str
 
     def path(self, ending: str) -> Path:
         return self.folder / f"{self.name}{ending}"
 
-    def resume(self, options: Options, inputs: dict[str, str]) -> list[Row]:
-        """The rows that an earlier run of the very same study has finished."""
-        wanted = {
-            "format_version": FORMAT_VERSION,
-            "jaxfit_version": jaxfit.__version__,
-            "config": {key: value for key, value in options.items() if key not in RUN_KEYS},
-            "inputs": inputs,
-        }
-        path = self.folder / "config.yaml"
-        if not options["overwrite"] and (path.exists() or self.path(".csv").exists()):
-            old, new = _flat(self._read_config(path)), _flat(wanted)
-            if key := next((key for key in new | old if old.get(key) != new.get(key)), None):
-                raise InputError(
-                    f"{self.folder} holds a run whose {key} was {old.get(key)}, not {new.get(key)}; {_REMEDY}"
-                )
-            return self.rows() if self.path(".csv").exists() else []
-        with write_atomically(path) as partial:
-            partial.write_text(OmegaConf.to_yaml(wanted | {"devices": devices.describe()}), encoding="utf-8")
-            # The old results go first, so that they never lie beside the new config.
-            for ending in (".csv", "_summary.csv", ".png"):
-                self.path(ending).unlink(missing_ok=True)
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with reporting_write_errors(self.folder, self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.folder / ".lock"):
+                yield
+
+    def open(self, identity: dict[str, Any], *, overwrite: bool) -> list[Row]:
+        """The rows that earlier runs of the very same study have finished."""
+        with self.locked():
+            if not overwrite and ((self.folder / _CONFIG).exists() or self.path(".csv").exists()):
+                return self._finished(identity)
+            with write_atomically(self.folder / _CONFIG) as partial:
+                config = identity | {"devices": devices.describe()}
+                partial.write_text(safe_dump(config, sort_keys=False, allow_unicode=True), encoding="utf-8")
+                # The old results go first, so that they never lie beside the new config.
+                for ending in (".csv", "_summary.csv", ".png"):
+                    self.path(ending).unlink(missing_ok=True)
         return []
+
+    def add(self, identity: dict[str, Any], rows: list[Row]) -> None:
+        """Save the rows of one point."""
+        with self.locked():
+            others = [row for row in self._finished(identity) if row["point"] != rows[0]["point"]]
+            write_csv(self.path(".csv"), sorted(others + rows, key=lambda row: row["point"]))
 
     def rows(self) -> list[Row]:
         try:
@@ -62,16 +80,22 @@ class Record:
             ) from None
         except (ValueError, csv.Error):
             rows = []
-        if not rows or not {"point", "input"} <= set(header):
+        if not rows or not all(isinstance(row.get("point"), int) and "input" in row for row in rows):
             raise InputError(f"{self.path('.csv')} is damaged; {_REMEDY}")
         return rows
 
-    def _read_config(self, path: Path) -> dict[str, Any]:
+    def _finished(self, identity: dict[str, Any]) -> list[Row]:
+        stored = None
         with suppress(OSError, YAMLError):
-            stored = safe_load(path.read_bytes())
-            if isinstance(stored, dict) and "format_version" in stored:
-                return {key: value for key, value in stored.items() if key != "devices"}
-        raise InputError(f"{path} is missing or is not a study's config; {_REMEDY}")
+            stored = safe_load((self.folder / _CONFIG).read_bytes())
+        if not isinstance(stored, dict) or "format_version" not in stored:
+            raise InputError(f"{self.folder / _CONFIG} is missing or is not a study's config; {_REMEDY}")
+        old, new = _flat({key: stored.get(key) for key in identity}), _flat(identity)
+        if key := next((key for key in new | old if old.get(key) != new.get(key)), None):
+            raise InputError(
+                f"{self.folder} holds a run whose {key} was {old.get(key)}, not {new.get(key)}; {_REMEDY}"
+            )
+        return self.rows() if self.path(".csv").exists() else []
 
 
 def _flat(tree: dict[str, Any]) -> dict[str, Any]:

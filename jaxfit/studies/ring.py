@@ -46,7 +46,7 @@ def load_ring(options: Options, resolutions: list[float]) -> Ring:
     options.number("coarsest_voxel")
     if min(resolutions) < 2 * options.number("map_voxel"):
         raise InputError(
-            f"a map with voxels of {options['map_voxel']} Å cannot hold {min(resolutions)} Å; lower map_voxel="
+            f"voxels of {options['map_voxel']} Å cannot hold {min(resolutions)} Å; lower map_voxel="
         )
     model, label, _ = load_structure(options, "2REC", synthetic_hexamer)
     if options["chains"] is not None:

@@ -1,22 +1,20 @@
 """Run a study: measure the points that are not yet done, then draw and summarise the CSV."""
 
+import re
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from jaxfit import devices
 from jaxfit.errors import InputError
-from jaxfit.io.atomic import reporting_write_errors, write_atomically
+from jaxfit.io.atomic import write_atomically
 from jaxfit.io.tables import write_csv
 from jaxfit.studies.options import Options
-from jaxfit.studies.record import Record
+from jaxfit.studies.record import Record, make_identity
 from jaxfit.studies.study import Row, Study, digest, levels, say
 
 
@@ -25,7 +23,10 @@ def run_study(options: Options, folder: Path) -> None:
     options.settings()  # a bad setting is refused before any work
     if not options["redraw"]:
         _measure(module.plan(options), options, record)
-    _on_first_process(lambda: _report(module, record))
+    if devices.is_first_process():
+        record.rows()  # a wrong folder is refused before the lock makes it
+        with record.locked():
+            _report(module, record)
 
 
 def _find(name: str) -> ModuleType:
@@ -36,46 +37,34 @@ def _find(name: str) -> ModuleType:
 
 
 def _measure(study: Study, options: Options, record: Record) -> None:
-    inputs = {"label": study.label, **study.inputs}
+    numbers = np.arange(1, len(study.points) + 1)
+    chosen = _chosen(options.text("only"), numbers)
     work = np.frombuffer(repr((study.label, study.points)).encode(), np.uint8)
     if len(np.unique(devices.gather(np.array(int(digest(work), 16), np.uint64)))) > 1:
         raise InputError("the processes have different inputs; give all the same command and files")
-    rows: list[Row] = []
-    with ExitStack() as stack:
-        _on_first_process(lambda: stack.enter_context(_lock(record.folder)))
-        _on_first_process(lambda: rows.extend(record.resume(options, inputs)))
-        # Only the first process has read the folder: the others may not even see it.
-        finished = devices.gather(np.isin(np.arange(len(study.points)), levels(rows, "point")))[0]
-        say(f"{record.name} on {study.label}: {finished.sum()} of {len(finished)} points are already done")
-        for index in np.flatnonzero(~finished).tolist():
-            point, start = study.points[index], time.perf_counter()
-            rows.extend({"point": index, "input": study.label, **point, **r} for r in study.measure(**point))
-            _on_first_process(lambda: write_csv(record.path(".csv"), rows))
-            words = " ".join(f"{key}={value}" for key, value in point.items())
-            say(f"[{index + 1}/{len(finished)}] {words} ({time.perf_counter() - start:.1f} s)")
+    identity = make_identity(options, {"label": study.label, **study.inputs})
+    rows = record.open(identity, overwrite=options["overwrite"]) if devices.is_first_process() else []
+    # The first process alone decides what is left to do: the others may not even see the folder.
+    finished, chosen = devices.gather(np.stack([np.isin(numbers, levels(rows, "point")), chosen]))[0]
+    say(f"{record.name} on {study.label}: {finished.sum()} of {len(numbers)} points are already done")
+    for number in numbers[chosen & ~finished].tolist():
+        point, start = study.points[number - 1], time.perf_counter()
+        rows = [{"point": number, "input": study.label, **point, **row} for row in study.measure(**point)]
+        if devices.is_first_process():
+            record.add(identity, rows)
+        words = " ".join(f"{key}={value}" for key, value in point.items())
+        say(f"[{number}/{len(numbers)}] {words} ({time.perf_counter() - start:.1f} s)")
+    if devices.is_first_process() and (left := len(numbers) - len(levels(record.rows(), "point"))):
+        say(f"{left} points are still to be measured; the figure and the summary lack them")
 
 
-def _lock(folder: Path) -> ExitStack:
-    stack = ExitStack()
-    with reporting_write_errors(folder, folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
-        except Timeout:
-            raise InputError(f"another run is writing to {folder}; wait, or give another output=") from None
-    return stack
-
-
-def _on_first_process(action: Callable[[], object]) -> None:
-    """If the action is refused, every process stops, and none waits for the first."""
-    refusal = None
-    if devices.is_first_process():
-        try:
-            action()
-        except InputError as error:
-            refusal = error
-    if devices.gather(np.array(refusal is not None)).any():
-        raise refusal or SystemExit(2)
+def _chosen(span: str | None, numbers: np.ndarray) -> np.ndarray:
+    if span is None:
+        return numbers > 0
+    ends = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", span)
+    if not ends or not 1 <= int(ends[1]) <= int(ends[2] or ends[1]) <= len(numbers):
+        raise InputError(f"only is {span}; give a point or a range within 1-{len(numbers)}")
+    return (int(ends[1]) <= numbers) & (numbers <= int(ends[2] or ends[1]))
 
 
 def _report(module: ModuleType, record: Record) -> None:

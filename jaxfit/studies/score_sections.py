@@ -1,9 +1,10 @@
 """The paper's Figure 2: each score's best value by position, in the plane of the ring."""
 
 from functools import cache
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from jaxfit.core.target import make_target
 from jaxfit.core.trilinear import sample_on_host
@@ -13,10 +14,6 @@ from jaxfit.studies.placement import STAGES, Placement, place_copies
 from jaxfit.studies.ring import describe_sampling, load_ring
 from jaxfit.studies.study import Row, Study, column, grid, levels, select
 from jaxfit.studies.style import SCORE_NAMES
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
 
 def plan(options: Options) -> Study:
@@ -68,7 +65,7 @@ def _section(placement: Placement) -> list[Row]:
     ]
 
 
-def report(rows: list[Row], figure: "Figure") -> list[Row]:
+def report(rows: list[Row], figure: Figure) -> list[Row]:
     scores, fits = levels(rows, "score"), select(rows, kind="fit")
     figure.set_size_inches(10, 4.4 * -(-len(scores) // 2) + 0.8)
     for number, score in enumerate(scores, 1):
@@ -84,7 +81,7 @@ def report(rows: list[Row], figure: "Figure") -> list[Row]:
     return [{key: row[key] for key in ("score", "stage", "rmsd_A", "placed", "best_score")} for row in fits]
 
 
-def _draw_section(axes: "Axes", rows: list[Row]) -> None:
+def _draw_section(axes: Axes, rows: list[Row]) -> None:
     section, step = select(rows, kind="section"), levels(rows, "voxel_A")[0]
     if section:
         cells = np.rint(np.array([column(section, "v_A"), column(section, "u_A")]) / step).astype(int)

@@ -1,13 +1,12 @@
 """What the studies' figures have in common."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator
 
 from jaxfit.studies.study import Row, column, levels, select
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 SCORE_NAMES = {"cc": "CC", "cc-laplacian": "CC + ∇²", "ncc": "NCC", "ncc-laplacian": "NCC + ∇²"}
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7")  # distinct to colour-blind readers too
@@ -17,14 +16,16 @@ SCORE_STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-def log_axis(axes: "Axes") -> None:
+def log_axis(axes: Axes) -> None:
     axes.set_yscale("log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
     axes.yaxis.set_major_formatter("{x:,.10g}")
+    axes.yaxis.set_minor_formatter("")
     axes.grid(alpha=0.3)
     axes.set_axisbelow(True)
 
 
-def draw_bars(axes: "Axes", rows: list[Row], *, groups: str, bars: str, height: str) -> None:
+def draw_bars(axes: Axes, rows: list[Row], *, groups: str, bars: str, height: str) -> None:
     """On a logarithmic axis, a group for each value of one column, with a bar for each value of another."""
     names, kinds = levels(rows, groups), levels(rows, bars)
     width = 0.85 / len(kinds)
@@ -40,7 +41,7 @@ def draw_bars(axes: "Axes", rows: list[Row], *, groups: str, bars: str, height: 
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.1), ncols=len(kinds), frameon=False)
 
 
-def draw_by_size(axes: "Axes", rows: list[Row], *, lines: str, height: str) -> None:
+def draw_by_size(axes: Axes, rows: list[Row], *, lines: str, height: str) -> None:
     """On logarithmic axes, a line against the `size` column for each value of another."""
     for name, colour, marker in zip(levels(rows, lines), COLOURS, "os^D", strict=False):
         line = [row for row in select(rows, **{lines: name}) if row.get(height)]

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from matplotlib.figure import Figure
 
 from jaxfit import devices
 from jaxfit.containers import DensityMap
@@ -22,9 +22,6 @@ from jaxfit.studies.placement import STAGES, place_copies
 from jaxfit.studies.ring import Ring, describe_sampling, load_ring
 from jaxfit.studies.study import Row, Study, grid, hardware, say, select
 from jaxfit.studies.style import draw_bars, draw_by_size
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 VOXELS_PER_RESOLUTION = 4  # of the rotated cubes, at every size
 BATCH_VOXELS = {"cpu": 2**21, "gpu": 2**26}  # enough to hide the cost of a call
@@ -56,7 +53,7 @@ def plan(options: Options) -> Study:
         texture.require_cupy()
         methods.append("texture")
     except InputError as error:
-        say(f"{str(error).split(';')[0].capitalize()}: measuring only {', '.join(methods)}.")
+        say(f"Measuring only {', '.join(methods)}: {str(error).split(';')[0]}.")
 
     def measure(part: str, size: int = 0, method: str = "") -> list[Row]:
         if part == "search":
@@ -141,7 +138,7 @@ def _compare_searches(ring: Ring, resolution: float, methods: list[str]) -> list
     return rows
 
 
-def report(rows: list[Row], figure: "Figure") -> list[Row]:
+def report(rows: list[Row], figure: Figure) -> list[Row]:
     turns, searches = select(rows, part="rotation"), select(rows, part="search")
     figure.set_size_inches(14, 5)
     speed, error, fits = figure.subplots(1, 3)

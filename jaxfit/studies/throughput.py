@@ -3,10 +3,10 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
+from matplotlib.figure import Figure
 
 from jaxfit import devices
 from jaxfit.core.rotations import rotation_set
@@ -23,9 +23,6 @@ from jaxfit.studies.options import Options
 from jaxfit.studies.placement import refine_peaks
 from jaxfit.studies.study import Row, Study, grid, hardware, levels, select
 from jaxfit.studies.style import draw_bars, draw_by_size
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 TABLES = {"coarse": "Coarse search and refinement", "dense": "Dense search"}
 SHOWN = "part size score precision engine rotations rotations_timed rotations_per_s search_s refine_s rmsd_A"
@@ -127,7 +124,7 @@ def time_search(problem: Problem, rotations: np.ndarray, settings: Settings, lim
     return Timing(last_s + each_s * (len(rotations) - last), last, None)
 
 
-def report(rows: list[Row], figure: "Figure") -> list[Row]:
+def report(rows: list[Row], figure: Figure) -> list[Row]:
     figure.set_size_inches(11, 9)
     by_size = select(rows, part="size")
     first = None
