@@ -91,8 +91,8 @@ def compiler_options() -> dict[str, Any]:
     if on_gpu():
         # Trying out kernels for each matrix product takes seconds, and saves milliseconds.
         return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
-    # CPU devices share one thread pool, which threaded FFTs on all of them at once would deadlock.
-    return {"xla_cpu_multi_thread_eigen": False} if jax.local_device_count() > 1 else {}
+    # Threaded FFTs deadlock once as many run as the pool has threads, which one device on two cores reaches.
+    return {"xla_cpu_multi_thread_eigen": False}
 
 
 def stream(
