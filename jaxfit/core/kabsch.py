@@ -150,13 +150,14 @@ def _best_rotation(covariance: jax.Array) -> jax.Array:
         [xy - yx, zx + xz, yz + zy, shift - xx - yy + zz],
     )
 
-    def square(_: int, power: jax.Array) -> jax.Array:
+    def fourth_power(_: int, power: jax.Array) -> jax.Array:
         unit = power / sum(power[..., k, k, None, None] for k in range(4))
+        square = _turn(unit, unit)
         # Fused with each other, the steps would be recomputed for every element.
-        return jax.lax.optimization_barrier(_turn(unit, unit))
+        return jax.lax.optimization_barrier(_turn(square, square))
 
-    # Each step doubles the gaps between eigenvalues. A GPU pays more for a loop than for its body.
-    steps = partial(jax.lax.fori_loop, 0, jnp.finfo(power.dtype).nmant + 5, square)
+    # Each squaring doubles the gaps between eigenvalues. A GPU pays more for a loop than for its body.
+    steps = partial(jax.lax.fori_loop, 0, jnp.finfo(power.dtype).nmant // 2 + 3, fourth_power)
     power = jax.lax.platform_dependent(power, cpu=steps, default=partial(steps, unroll=True))
 
     longest = jnp.diagonal(power, axis1=-2, axis2=-1).argmax(-1)
