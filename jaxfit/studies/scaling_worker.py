@@ -1,0 +1,63 @@
+"""One process of the `scaling` study. It warms up, then answers each line of input with one of timings."""
+
+import json
+import os
+import pickle
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+import numpy as np
+import psutil
+
+from jaxfit import devices, hosts, runtime
+from jaxfit.search import engines
+
+
+def main(searches_path: str, coordinator: str, processes: int, process_id: int, cores: list[int]) -> None:
+    anywhere = sorted(os.sched_getaffinity(0))
+    _pin(cores)  # XLA sizes its thread pools as it starts
+    runtime.configure()
+    hosts.join_hosts(coordinator, processes, process_id)
+    jax.devices()
+    _pin(anywhere)  # all groups warm up at once
+    searches = pickle.loads(Path(searches_path).read_bytes())
+
+    def timed(engine: str) -> dict[str, float]:
+        problem, rotations, settings = searches[engine]
+        devices.gather(np.zeros(1))  # start together
+        start, cpu_start, sent = time.perf_counter(), time.process_time(), _bytes_sent()
+        with jax.enable_x64(settings.precision == "double"):
+            winners = engines.search(engine, problem, rotations, settings)
+        spent = [time.perf_counter() - start, time.process_time() - cpu_start, _bytes_sent() - sent]
+        seconds, cpu_seconds, sent_bytes = devices.gather(np.array(spent)).T
+        return {
+            "seconds": seconds.max(),
+            "cpu_seconds": cpu_seconds.sum(),
+            "sent_mb": sent_bytes.sum() / 1e6,
+            "mean_score": float(winners.scores.mean()),
+        }
+
+    for engine in searches:
+        timed(engine)
+    _pin(cores)
+    print("{}", flush=True)
+    for line in sys.stdin:
+        print(json.dumps(timed(line.strip())), flush=True)
+
+
+def _bytes_sent() -> int:
+    return hosts.joined_peers().bytes_sent if jax.process_count() > 1 else 0
+
+
+def _pin(cores: Sequence[int]) -> None:
+    for thread in psutil.Process().threads():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(thread.id, cores)
+
+
+if __name__ == "__main__":
+    main(**json.loads(sys.argv[1]))
