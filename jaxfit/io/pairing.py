@@ -50,11 +50,11 @@ def _sites(model: AtomicModel, only_ca: bool) -> dict[_Key, _Site]:
         is_ca = atom.name == "CA" and atom.element.name == "C"  # and not calcium
         if (only_ca and not is_ca) or residue_kind(residue.name) == "water":
             continue
-        key = (site.chain.name, residue.seqid.num, residue.seqid.icode.strip(), atom.name)
+        key = (site.chain.name, residue.seqid.num or 0, residue.seqid.icode.strip(), atom.name)
         if (key, atom.altloc) in seen:
             raise InputError(
-                f"{model.name} has atom {atom.name} of residue {residue.seqid} twice in chain {key[0] or '_'}, "
-                "so it cannot be paired; give each residue its own number or chain id"
+                f"{model.name} has atom {atom.name} of residue {residue.seqid} twice in chain "
+                f"{key[0] or '_'}, so it cannot be paired; give each residue its own number or chain id"
             )
         seen.add((key, atom.altloc))
         sites.setdefault(key, _Site(xyz, residue.name))
@@ -67,5 +67,5 @@ def _sites(model: AtomicModel, only_ca: bool) -> dict[_Key, _Site]:
 def _extent(sites: dict[_Key, _Site]) -> str:
     numbers: dict[str, list[int]] = {}
     for chain, number, *_ in sites:
-        numbers.setdefault(chain or "_", []).append(number or 0)
+        numbers.setdefault(chain or "_", []).append(number)
     return one_line(", ".join(f"chain {chain} {min(n)}-{max(n)}" for chain, n in numbers.items()), 120)
