@@ -21,7 +21,6 @@ from jaxfit.studies.copies import Copies
 from jaxfit.studies.study import Row
 
 UNUSED_SETTINGS = dict.fromkeys(("solutions", "candidates", "hand"), "leave it out")
-SMALLEST_GRID = 2**21  # voxels; most maps then share one compiled refinement
 STAGES = {"grid": "on the grid", "refined": "refined"}
 
 
@@ -61,8 +60,7 @@ def place_copies(target: Target, copies: Copies, settings: Settings) -> Placemen
 
 def refine_peaks(target: Target, body: Body, plan: Plan, poses: Poses, settings: Settings) -> Poses:
     for level in plan.levels:
-        density = target.level(*level, settings).density
-        grid = devices.replicate(refine.make_grid(density, at_least=SMALLEST_GRID))
+        grid = devices.replicate(refine.make_grid(target.level(*level, settings).density))
         footprint = refine.make_footprint(make_template(body, *level, settings), FINE_POINTS)
         poses = refine_poses(grid, footprint, poses, ROUGH_STEPS + FINE_STEPS, settings)
     return poses

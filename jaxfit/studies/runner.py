@@ -74,7 +74,7 @@ def _report(module: ModuleType, record: Record) -> None:
     summary, label = module.report(rows, figure), rows[0]["input"]
     figure.suptitle(f"{record.name}: {label}", wrap=True, parse_math=False)
     with write_atomically(record.path(".png")) as partial:
-        figure.savefig(partial, dpi=130)
+        figure.savefig(partial, dpi=130, metadata={"Title": label})
     write_csv(record.path("_summary.csv"), [{"input": label, **row} for row in summary])
     say(f"\n{record.name}: {label}\n{_table(summary)}")
     say(f"Wrote {record.path('.csv')}, with its figure, summary and config beside it")

@@ -33,7 +33,7 @@ def draw_bars(axes: Axes, rows: list[Row], *, groups: str, bars: str, height: st
         chosen = select(rows, **{bars: kind})
         places = np.array([names.index(name) for name in column(chosen, groups)]) + (number + 0.5) * width
         drawn = axes.bar(places - 0.425, column(chosen, height), width, label=kind, color=COLOURS[number])
-        axes.bar_label(drawn, fmt=lambda value: f"{value:.{3 if value < 1000 else 6}g}", fontsize=7)
+        axes.bar_label(drawn, fmt=lambda value: f"{value:.{3 if value < 1000 else 6}g}", fontsize=8)
     axes.set_xticks(range(len(names)), [SCORE_NAMES.get(name, name) for name in names])
     log_axis(axes)
     heights = [value for value in column(rows, height) if value > 0] or [1]

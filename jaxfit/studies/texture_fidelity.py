@@ -91,7 +91,7 @@ def _rotator(cube: np.ndarray, method: str) -> tuple[Callable[[], jax.Array], np
 def _time_rotation(cube: np.ndarray, method: str, repeats: int) -> Row:
     turn, rotations = _rotator(cube, method)
     checked = np.random.default_rng(0).integers(cube.size, size=CHECKED_VOXELS)
-    found = np.asarray(turn()[-1])[checked]  # this call compiles
+    found = np.asarray(turn())[-1, checked]  # this call compiles
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -156,7 +156,7 @@ def report(rows: list[Row], figure: Figure) -> list[Row]:
         bars = [row | {"stage": STAGES[row["stage"]]} for row in searches]
         draw_bars(fits, bars, groups="stage", bars="method", height="rmsd_A")
         change = max(row["max_score_change"] or 0 for row in searches)
-        fits.set(title=f"A whole search: scores change by up to {change:.1e}", ylabel="Cα RMSD (Å)")
+        fits.set(title=f"A whole search\nscores change by up to {change:.1e}", ylabel="Cα RMSD (Å)")
         caption += f". Search: {describe_sampling(searches)}"
     figure.supxlabel(caption, fontsize="medium")
     return [{key: row[key] for key in SHOWN if row.get(key) is not None} for row in rows]
