@@ -133,6 +133,21 @@ def test_a_peer_that_never_comes_is_an_error(inputs, start, number, words):
     assert words in errors
 
 
+def test_a_busy_process_ends_without_waiting_for_its_next_exchange(start):
+    script = """
+import socket, threading
+from jaxfit import peers
+peers.GRACE_SECONDS = 0.01
+own, other = socket.socketpair()
+peers.Peers(0, {1: own})
+other.close()
+threading.Event().wait()
+"""
+    status, _, errors = finish(start(0, "-c", script))
+    assert status == 1
+    assert errors.startswith("jaxfit: process 1 died")
+
+
 def test_four_peers_exchange_more_than_a_socket_buffers():
     port, messages = free_port(), [bytes([number]) * number * 3_000_000 for number in range(4)]
 
