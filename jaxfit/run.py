@@ -15,7 +15,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from jaxfit import hosts, runtime
@@ -81,12 +81,19 @@ def _resolve(config: DictConfig) -> Options:
 def _register() -> None:
     ConfigStore.instance().store("settings", asdict(Settings()))
     resolvers: dict[str, Any] = {
-        "by_size": lambda default, paper, *, _root_: paper if _root_.size == "paper" else default,
-        "steps": lambda first, last, step: list(range(first, last + (1 if step > 0 else -1), step)),
+        "by_size": _by_size,
+        "steps": lambda first, last, step: ListConfig(
+            list(range(first, last + (1 if step > 0 else -1), step))
+        ),
         "output_root": lambda *, _root_: str(_root_.output or "outputs"),
     }
     for name, resolver in resolvers.items():
         OmegaConf.register_new_resolver(name, resolver, replace=True)
+
+
+def _by_size(default: Any, paper: Any, *, _root_: DictConfig) -> Any:
+    value = paper if _root_.size == "paper" else default
+    return ListConfig(value) if isinstance(value, list) else value  # `--resolve` takes no plain list
 
 
 def _folder(options: Options) -> Path:

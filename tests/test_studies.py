@@ -241,3 +241,9 @@ def test_throughput_states_the_rotations_that_it_timed():
     assert coarse["rotations_timed"] == coarse["rotations"] == "180"
     assert 0 < int(dense["rotations_timed"]) < int(dense["rotations"]) == 92160
     assert float(dense["rotations_per_s"]) == pytest.approx(92160 / float(dense["search_s"]), rel=0.01)
+
+
+def test_the_paper_size_can_be_listed(capsys):
+    assert run.main(["experiment=recA_sweep", "size=paper", "--cfg", "job", "--resolve"]) == 0
+    config = yaml.safe_load(capsys.readouterr().out)
+    assert (sorted(config["resolutions"]), config["angle"]) == (list(range(4, 51)), 5)

@@ -7,6 +7,8 @@
 """
 
 import hashlib
+import os
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
@@ -58,4 +60,7 @@ def hardware() -> str:
 
 def say(line: str) -> None:
     if devices.is_first_process():
-        print(line, flush=True)
+        try:
+            print(line, flush=True)
+        except BrokenPipeError:  # the reader has left, as `head` does, but the files are still wanted
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
