@@ -77,4 +77,10 @@ def describe_sampling(rows: list[Row]) -> str:
     voxels = levels(rows, "voxel_A")
     span = "–".join(dict.fromkeys(f"{voxel:.3g}" for voxel in (min(voxels), max(voxels))))
     coarser = " (coarser than the paper's 1 Å)" if max(voxels) > PAPER_VOXEL else ""
+    blurred = [row for row in rows if row["search_resolution_A"] > row.get("resolution_A", np.inf) + 0.01]
+    if blurred:
+        coarser += (
+            f"; maps of {max(levels(blurred, 'resolution_A')):g} Å and finer were searched"
+            f" at {max(levels(blurred, 'search_resolution_A')):g} Å"
+        )
     return f"{max(levels(rows, 'rotations')):,} rotations, search grid {span} Å{coarser}"
