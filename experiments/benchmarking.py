@@ -23,7 +23,13 @@ def machine() -> dict[str, str]:
     if shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         found["gpu"] = subprocess.run(query, capture_output=True, text=True).stdout.strip()
-    return found | {name: metadata.version(name) for name in ("jax", "powerfit-em")}
+    return found | {p.name: p.version for p in metadata.distributions() if p.name in ("jax", "powerfit-em")}
+
+
+def ask(judge: Path, *words: object) -> str:
+    """Run fitcases.py."""
+    command = [sys.executable, str(judge), *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
@@ -44,7 +50,9 @@ class Table:
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def add(self, row: dict[str, Any]) -> None:
-        row = {key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in row.items()}
+        row = {
+            key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in row.items()
+        }
         print(json.dumps(row), flush=True)
         self.rows.append(row | self.machine)
         write_csv(self.path, self.rows)

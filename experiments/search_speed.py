@@ -45,12 +45,16 @@ def powerfit_rate(density: DensityMap, search: Search, count: int) -> float:
     from powerfit_em.correlators.cuda import CUDABatchedCorrelator
 
     shape, radius = density.values_zyx.shape, search.problem.radius
-    template, mask = (np.roll(cut_box(c, np.zeros(3, int), shape), -radius, (0, 1, 2)) for c in search.problem.cubes)
+    template, mask = (
+        np.roll(cut_box(c, np.zeros(3, int), shape), -radius, (0, 1, 2)) for c in search.problem.cubes
+    )
     rotations = search.rotations[:: len(search.rotations) // count][:count].astype(np.float32)
     rates = []
     for batch_size in (8, 32) if shape[0] > 128 else (32, 128, 512):
         stream = cupy.cuda.Stream()
-        correlator = CUDABatchedCorrelator(density.values_zyx, template, rotations, mask, stream, True, batch_size)
+        correlator = CUDABatchedCorrelator(
+            density.values_zyx, template, rotations, mask, stream, True, batch_size
+        )
         correlator.scan()
         rates.append(count / timed(correlator.scan)[0])
         del correlator
@@ -61,7 +65,9 @@ def powerfit_rate(density: DensityMap, search: Search, count: int) -> float:
 def peak_differences(found: Search, reference: Search) -> dict[str, float]:
     """Each of the reference's best peaks against the nearest of the other engine's best."""
     ours, theirs = (search.poses(search.peaks(PEAKS)) for search in (found, reference))
-    voxels = abs(theirs.centres_xyz[:, None] - ours.centres_xyz).max(2) / found.problem.level.density.voxel_size
+    voxels = (
+        abs(theirs.centres_xyz[:, None] - ours.centres_xyz).max(2) / found.problem.level.density.voxel_size
+    )
     differences = abs(ours.scores[voxels.argmin(1)] - theirs.scores)
     return {"peak_voxels": float(voxels.min(1).max().round(2)), "peak_score": float(differences.max())}
 
@@ -78,7 +84,11 @@ def run_case(structure: Path, side: int, table: Table, *, check: bool) -> None:
 
     every = icosahedral_rotations(5.0)
     subset = {48: 30720, 96: 6144, 128: 3072, 256: 384}[side]  # about half a second of PowerFit
-    counts = {"lowrank": len(every), "pruned": len(every) if side < 256 else 15360, "fft": min(len(every), 4 * subset)}
+    counts = {
+        "lowrank": len(every),
+        "pruned": len(every) if side < 256 else 15360,
+        "fft": min(len(every), 4 * subset),
+    }
     peer = reference = None
     for engine, count in counts.items():
         rotations = every[np.linspace(0, len(every) - 1, count).astype(int)]
@@ -87,8 +97,15 @@ def run_case(structure: Path, side: int, table: Table, *, check: bool) -> None:
         peer = peer or powerfit_rate(density, found, subset)
         row = {"side": side, "voxel": voxel, "resolution": resolution, "engine": engine, "rotations": count}
         row |= {"first_s": first, "warm_s": warm, "per_s": count / warm, "powerfit_per_s": peer}
-        row |= {"ratio": count / warm / peer, "powerfit_rotations": subset, "positions": found.problem.position_count}
-        row |= {"template_side": len(found.problem.cubes[0]), "box_voxels": int(np.prod(fft.box_shape(found.problem)))}
+        row |= {
+            "ratio": count / warm / peer,
+            "powerfit_rotations": subset,
+            "positions": found.problem.position_count,
+        }
+        row |= {
+            "template_side": len(found.problem.cubes[0]),
+            "box_voxels": int(np.prod(fft.box_shape(found.problem))),
+        }
         if check and count == len(every) and engine != "fft":
             reference = reference or search("fft", every)
             row |= peak_differences(found, reference)
@@ -100,7 +117,9 @@ def main() -> None:
     parser.add_argument("structure", type=Path, help="PDB 1GRU")
     parser.add_argument("-o", "--output", type=Path, default=Path("search_speed.csv"))
     parser.add_argument("--sides", type=int, nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument("--no-check", action="store_true", help="skip the full fft search that peaks are held to")
+    parser.add_argument(
+        "--no-check", action="store_true", help="skip the full fft search that peaks are held to"
+    )
     args = parser.parse_args()
     runtime.configure()
     table = Table(args.output)

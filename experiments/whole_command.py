@@ -18,14 +18,9 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarking import POWERFIT, Table, timed
+from benchmarking import POWERFIT, Table, ask, timed
 
 from jaxfit.io.maps import read_map, write_map
-
-
-def ask(judge: Path, *words: object) -> str:
-    command = [sys.executable, str(judge), *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def run_case(name: str, folder: Path, cores: list[int], args: argparse.Namespace) -> dict[str, Any]:
@@ -38,14 +33,22 @@ def run_case(name: str, folder: Path, cores: list[int], args: argparse.Namespace
     def seconds(*command: object) -> float:
         words = pinned + list(map(str, command))
         try:
-            return timed(lambda: subprocess.run(words, env=environment, capture_output=True, check=True, timeout=args.limit))[0]
+            return timed(
+                lambda: subprocess.run(
+                    words, env=environment, capture_output=True, check=True, timeout=args.limit
+                )
+            )[0]
         except subprocess.CalledProcessError as error:
             raise SystemExit(error.stderr.decode()) from None
 
     def judged(tool: str) -> dict[str, Any]:
         fits = [path for rank in range(1, copies + 1) if (path := folder / tool / f"fit_{rank}.pdb").exists()]
         verdict = json.loads(ask(args.judge, "judge", name, *fits))
-        return {"chains": verdict["of"], f"{tool}_recovered": verdict["recovered"], f"{tool}_rmsd": verdict["mean_rmsd"]}
+        return {
+            "chains": verdict["of"],
+            f"{tool}_recovered": verdict["recovered"],
+            f"{tool}_rmsd": verdict["mean_rmsd"],
+        }
 
     ours = [sys.executable, "-m", "jaxfit", "fit", case["map"], case["resolution"], model, "--overwrite"]
     ours += ["-d", folder / "jaxfit", "-n", max(copies, 10)]
@@ -53,14 +56,27 @@ def run_case(name: str, folder: Path, cores: list[int], args: argparse.Namespace
     row |= {"warm_s": seconds(*ours), **judged("jaxfit")}
     if args.no_peer:
         return row
-    theirs = [*POWERFIT, folder / "by_origin.mrc", case["resolution"], model, "-d", folder / "powerfit", "-n", max(copies, 10)]
+    theirs = [
+        *POWERFIT,
+        folder / "by_origin.mrc",
+        case["resolution"],
+        model,
+        "-d",
+        folder / "powerfit",
+        "-n",
+        max(copies, 10),
+    ]
     theirs += ["-p", 2] if args.device == "cpu" else ["--gpu", "cuda:0", "-a", 4.71]
     try:
         row |= {"powerfit_s": seconds(*theirs), **judged("powerfit")}
     except subprocess.TimeoutExpired:
         subprocess.run(["pkill", "-f", str(folder / "powerfit")])  # its workers outlive it
         row |= {"powerfit_s": args.limit, "note": "PowerFit was stopped here; the ratios are lower bounds"}
-    return row | {f"{state}_ratio": row["powerfit_s"] / row[f"{state}_s"] for state in ("warm", "cold") if f"{state}_s" in row}
+    return row | {
+        f"{state}_ratio": row["powerfit_s"] / row[f"{state}_s"]
+        for state in ("warm", "cold")
+        if f"{state}_s" in row
+    }
 
 
 def prepare(name: str, folder: Path, judge: Path) -> None:
@@ -75,8 +91,12 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "gpu"], required=True)
     parser.add_argument("-o", "--output", type=Path, default=Path("whole_command.csv"))
     parser.add_argument("--cases", nargs="+", help="(default: every single-model case)")
-    parser.add_argument("--at-once", type=int, default=1, help="CPU cases to run side by side, each on its own two cores")
-    parser.add_argument("--cache", type=Path, help="a compilation cache that is filled already; skips the cold runs")
+    parser.add_argument(
+        "--at-once", type=int, default=1, help="CPU cases to run side by side, each on its own two cores"
+    )
+    parser.add_argument(
+        "--cache", type=Path, help="a compilation cache that is filled already; skips the cold runs"
+    )
     parser.add_argument("--limit", type=float, default=3600, help="seconds after which a command is stopped")
     parser.add_argument("--no-peer", action="store_true", help="leave PowerFit out")
     args = parser.parse_args()
@@ -100,7 +120,12 @@ def main() -> None:
         with ThreadPoolExecutor(args.at_once) as pool:
             for row in pool.map(run, names):
                 table.add(row)
-    print(sum(row["jaxfit_recovered"] for row in table.rows), "of", sum(row["chains"] for row in table.rows), "chains")
+    print(
+        sum(row["jaxfit_recovered"] for row in table.rows),
+        "of",
+        sum(row["chains"] for row in table.rows),
+        "chains",
+    )
     for column in ("warm_ratio", "cold_ratio"):
         if column in table.rows[0]:
             print(f"{column}: geometric mean {geometric_mean(row[column] for row in table.rows):.2f}")

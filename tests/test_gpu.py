@@ -18,8 +18,13 @@ pytestmark = pytest.mark.gpu
 def test_the_fused_kernel_agrees_with_plain_xla():
     assert jax.default_backend() == "gpu"
     rng = np.random.default_rng(0)
-    pairs = [[rng.uniform(0, scale, shape).astype(np.float16) for shape in ((1024, rank), (rank, 256))] for rank, scale in ((192, 0.1), (64, 0.1), (64, 0.3))]
-    np.testing.assert_allclose(jax.jit(products.block_winners_pallas)(pairs), jax.jit(products.block_winners_xla)(pairs), atol=1e-4)
+    pairs = [
+        [rng.uniform(0, scale, shape).astype(np.float16) for shape in ((1024, rank), (rank, 256))]
+        for rank, scale in ((192, 0.1), (64, 0.1), (64, 0.3))
+    ]
+    np.testing.assert_allclose(
+        jax.jit(products.block_winners_pallas)(pairs), jax.jit(products.block_winners_xla)(pairs), atol=1e-4
+    )
 
 
 def test_the_model_of_eight_bit_weights_is_close_to_the_hardware():
@@ -33,7 +38,9 @@ def test_the_model_of_eight_bit_weights_is_close_to_the_hardware():
     assert np.std(hardware - modelled) < np.std(hardware - exact)
 
 
-@pytest.mark.parametrize(("engine", "rotation"), [("lowrank", "trilinear"), ("pruned", "trilinear"), ("pruned", "texture")])
+@pytest.mark.parametrize(
+    ("engine", "rotation"), [("lowrank", "trilinear"), ("pruned", "trilinear"), ("pruned", "texture")]
+)
 def test_engines_find_the_reference_peak(engine, rotation):
     settings = Settings(voxel=planted.VOXEL, rotation=rotation)
     problem, rotations = dense_problem(settings), uniform_rotations(3000)

@@ -4,6 +4,8 @@ Those modules import anything heavy inside `run`, so that help and usage errors 
 """
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -22,6 +24,7 @@ COMMANDS = {
     "score": "score, or refine locally, a model as it lies",
     "simulate": "write the density of a model",
     "rmsd": "compare two models, superposed or as they lie",
+    "motif": "discover motifs in DNA or protein sequences",
 }
 
 
@@ -70,6 +73,9 @@ def _own_the_process() -> None:
         raise KeyboardInterrupt(number)
 
     signal.signal(signal.SIGTERM, interrupt)
+    # Importing JAX and tracing make many objects and little garbage; collecting rarely saves a fifth of the time.
+    gc.set_threshold(200_000, 50, 100)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal can show Å
 

@@ -10,7 +10,16 @@ import numpy as np
 
 from jaxfit.containers import DensityMap
 from jaxfit.core.body import Body, Poses
-from jaxfit.core.refine import Footprint, Grid, climb, displace, make_footprint, make_grid, sample_grid
+from jaxfit.core.refine import (
+    Footprint,
+    Grid,
+    PoseArrays,
+    climb,
+    displace,
+    make_footprint,
+    make_grid,
+    sample_grid,
+)
 from jaxfit.core.rotations import apply_matrix
 from jaxfit.core.scores import kernel_and_weights, score_values
 from jaxfit.core.sizes import pad_to, round_up
@@ -89,8 +98,8 @@ def _refine(
     footprints = jax.tree.map(lambda field: field[assembly.models], assembly.footprints)
     whitening = footprints.whitening / jnp.sqrt(assembly.weights)[:, None, None]
 
-    def measure(steps: jax.Array) -> tuple[jax.Array, ...]:
-        turns, centres = jax.vmap(displace)(whitening, rotations, centres_xyz, steps)
+    def measure(turns: jax.Array, centres: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each body's score and clash."""
 
         def total(grids: Grid, others: jax.Array, points_xyz: jax.Array) -> jax.Array:
             def one(other: jax.Array) -> jax.Array:
@@ -128,10 +137,16 @@ def _refine(
             )
             return score, jnp.mean((jnp.maximum(depth - TOUCHING, 0) / (1 - TOUCHING)) ** 2)
 
-        return turns, centres, *jax.vmap(of_body)(jnp.arange(len(steps)), footprints, assembly.neighbours)
+        return jax.vmap(of_body)(jnp.arange(len(turns)), footprints, assembly.neighbours)
 
-    def objective(steps: jax.Array) -> jax.Array:
-        _, _, scores, clashes = measure(steps)
-        return jnp.mean(assembly.weights * (scores - CLASH_WEIGHT * clashes))
+    def score_and_slope(poses: PoseArrays) -> tuple[jax.Array, jax.Array]:
+        def objective(steps: jax.Array) -> jax.Array:
+            scores, clashes = measure(*jax.vmap(displace)(whitening, *poses, steps))
+            return jnp.sum(assembly.weights * (scores - CLASH_WEIGHT * clashes))
 
-    return measure(climb(objective, jnp.zeros((len(rotations), 6), rotations.dtype), jnp.int32(STEPS))[0])[:3]
+        score, slopes = jax.value_and_grad(objective)(jnp.zeros((len(rotations), 6), rotations.dtype))
+        # Every body gets the one shared score, so that all keep the same step as their best.
+        return jnp.full(len(slopes), score / len(slopes)), slopes
+
+    best = climb(score_and_slope, whitening, (rotations, centres_xyz), jnp.int32(STEPS))[:2]
+    return *best, measure(*best)[0]

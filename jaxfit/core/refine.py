@@ -1,6 +1,7 @@
 """The score of a pose off the grid, and its maximisation by gradient."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -11,12 +12,16 @@ import optax
 from jaxfit.containers import DensityMap
 from jaxfit.core.body import spread_by_weight
 from jaxfit.core.rotations import apply_matrix, rotation_from_vector
-from jaxfit.core.scores import kernel_and_weights, score_values
+from jaxfit.core.scores import kernel_and_weights, ncc, score_values
 from jaxfit.core.template import Template
 from jaxfit.core.trilinear import Volume, as_volume, sample
 
 # In whitened coordinates, where the score falls to nothing over a distance of about 1.
-LARGEST_GRADIENT, STEP_SIZE, MOMENTUM = 0.3, 0.9, 0.6
+LARGEST_SLOPE, STEP_SIZE, MOMENTUM = 0.4, 0.45, 0.65
+CHUNK = 2048  # points
+
+PoseArrays = tuple[jax.Array, jax.Array]  # rotations and centres
+ScoreAndSlope = Callable[[PoseArrays], tuple[jax.Array, jax.Array]]
 
 
 class Grid(NamedTuple):
@@ -95,42 +100,64 @@ def displace(
 
 
 def climb(
-    score: Callable[[jax.Array], jax.Array], start: jax.Array, steps: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """The best point, and its score, on `steps` steps uphill from `start`; never worse than the start.
+    score_and_slope: ScoreAndSlope, whitening: jax.Array, poses: PoseArrays, steps: jax.Array
+) -> tuple[jax.Array, ...]:
+    """The best rotations, centres and scores on `steps` steps uphill; never worse than the start.
 
-    `start` has six whitened coordinates for each body, and `score` is a mean over the bodies.
+    Slopes are taken at the current poses, by the six whitened coordinates of `displace`.
     """
-    bodies = start.size // 6
-    optimiser = optax.chain(
-        optax.clip_by_global_norm(LARGEST_GRADIENT * bodies**0.5),
-        optax.sgd(STEP_SIZE, MOMENTUM, nesterov=True),
-    )
+    optimiser = optax.sgd(STEP_SIZE, MOMENTUM, nesterov=True)
+    count, dtype = len(poses[0]), poses[0].dtype
 
     def step(_: jax.Array, state: tuple) -> tuple:
-        point, memory, best_point, best = state
-        value, gradient = jax.value_and_grad(score)(point)
+        poses, memory, best = state
+        scores, slopes = score_and_slope(poses)
+        best = jax.tree.map(
+            lambda new, old: jnp.where(scores > best[2], new.T, old.T).T, (*poses, scores), best
+        )
         # A weak peak is as wide as a strong one, so its slope is scaled up to match.
-        update, memory = optimiser.update(-bodies * gradient / jnp.maximum(value, 0.1), memory)
-        best_point = jnp.where(value > best, point, best_point)
-        return optax.apply_updates(point, update), memory, best_point, jnp.maximum(value, best)
+        scale = jnp.maximum(jnp.maximum(scores, 0.1), jnp.linalg.norm(slopes, axis=1) / LARGEST_SLOPE)
+        updates, memory = optimiser.update(-slopes / scale[:, None], memory)
+        return jax.vmap(displace)(jnp.broadcast_to(whitening, (count, 6, 6)), *poses, updates), memory, best
 
-    state = start, optimiser.init(start), start, jnp.array(-jnp.inf, start.dtype)
-    return jax.lax.fori_loop(0, steps + 1, step, state)[2:]
+    state = poses, optimiser.init(jnp.zeros((count, 6), dtype)), (*poses, jnp.full(count, -jnp.inf, dtype))
+    return jax.lax.fori_loop(0, steps + 1, step, state)[2]
 
 
 def refine_batch(
-    shared: tuple[Grid, Footprint, jax.Array], poses: tuple[jax.Array, jax.Array], *, normalised: bool
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Rotations, centres and scores of a batch of poses after refinement; zero steps only score them."""
-    grid, footprint, steps = shared
+    shared: tuple[Grid, Footprint, jax.Array, jax.Array], poses: PoseArrays, *, normalised: bool
+) -> tuple[jax.Array, ...]:
+    """A batch of poses after refinement, and their scores; zero steps only score them.
 
-    def refine(rotation: jax.Array, centre_xyz: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        def score(step: jax.Array) -> jax.Array:
-            pose = displace(footprint.whitening, rotation, centre_xyz, step)
-            return score_pose(grid, footprint, *pose, normalised=normalised)
+    The footprint is read `CHUNK` points at a time, as often as `shared` says. So one compiled program
+    serves rough and fine refinement, and the work stays in a CPU's cache.
+    """
+    grid, footprint, chunks, steps = shared
 
-        step, best = climb(score, jnp.zeros(6, rotation.dtype), steps)
-        return *displace(footprint.whitening, rotation, centre_xyz, step), best
+    def chunk_sums(pose: PoseArrays, chunk: jax.Array) -> jax.Array:
+        """The three sums of a score, and each one's derivatives by a turn and a shift: (3, 1 + 6)."""
+        points_xyz, kernel, weights = (
+            jax.lax.dynamic_slice_in_dim(x, chunk * CHUNK, CHUNK, -1) for x in footprint[:3]
+        )
+        values, pull_back = jax.vjp(
+            partial(sample_grid, grid), apply_matrix(pose[0], points_xyz) + pose[1][:, None]
+        )
+        values, gradients = jax.lax.optimization_barrier((values, *pull_back(jnp.ones_like(values))))
+        gradients = apply_matrix(pose[0].T, gradients)
+        changes = jnp.concatenate([values[None], jnp.cross(points_xyz, gradients, axis=0), gradients])
+        sums = jnp.matmul(jnp.stack([kernel, weights, weights * values]), changes.T, precision="highest")
+        return sums * np.array([[1] * 7, [1] * 7, [1] + [2] * 6], np.int8)  # d(T²) = 2T dT
 
-    return jax.vmap(refine)(*poses)
+    def score_and_slope(poses: PoseArrays) -> tuple[jax.Array, jax.Array]:
+        zeros = jnp.zeros((len(poses[0]), 3, 7), poses[0].dtype)
+        sums = jax.lax.fori_loop(
+            0, chunks, lambda chunk, total: total + jax.vmap(chunk_sums, (0, None))(poses, chunk), zeros
+        )
+        scores, by_sums = jax.vmap(jax.value_and_grad(lambda three: ncc(*three) if normalised else three[0]))(
+            sums[..., 0]
+        )
+        return scores, jnp.einsum(
+            "ps,pst,tw->pw", by_sums, sums[..., 1:], footprint.whitening, precision="highest"
+        )
+
+    return climb(score_and_slope, jnp.asarray(footprint.whitening), poses, steps)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxfit.containers import DensityMap
 from jaxfit.core.rotations import apply_matrix
@@ -35,27 +36,32 @@ def sample(volume: Volume, index_zyx: jax.Array, *, rounding: Rounding = None) -
 
     `rounding` is applied to the interpolation weights, to model hardware that has few bits for them.
     """
-    corner, fractions = jnp.int32(0), []
+    corner, fractions = jnp.zeros(index_zyx.shape[1:], jnp.int32), []
     for axis in range(3):
-        size = volume.shape_zyx[axis]
-        index = jnp.clip(index_zyx[axis] + 1, 0, size - 1)
+        size = lax.index_in_dim(volume.shape_zyx, axis, keepdims=False)
+        index = jnp.clip(lax.index_in_dim(index_zyx, axis, keepdims=False) + 1, 0, size - 1)
         low = jnp.minimum(index.astype(jnp.int32), size - 2)
         corner = corner * size + low
         fractions.append(rounding(index - low) if rounding else index - low)
-    strides = (volume.shape_zyx[1] * volume.shape_zyx[2], volume.shape_zyx[2], 1)
+    _, rows, columns = volume.shape_zyx
+    strides = rows * columns, columns, np.int32(1)
 
+    # In lax: every run traces this several times, and jnp's operators are slow to trace.
     def blend(start: jax.Array, axis: int) -> jax.Array:
         if axis == 3:
             return take(volume.flat, start)
-        below, above = blend(start, axis + 1), blend(start + strides[axis], axis + 1)
-        return below + fractions[axis] * (above - below)
+        below, above = blend(start, axis + 1), blend(lax.add(start, strides[axis]), axis + 1)
+        return lax.add(below, lax.mul(fractions[axis].astype(below.dtype), lax.sub(above, below)))
 
     return blend(corner if volume.start is None else corner + volume.start, 0)
 
 
 def take(flat: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:
     """`flat[index]` for indices known to be in range, without the cost of checking."""
-    return jnp.asarray(flat).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    one_element = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
+    return lax.gather(
+        flat, lax.expand_dims(index, (index.ndim,)), one_element, (1,), mode="promise_in_bounds"
+    )
 
 
 def rotate(
@@ -80,7 +86,7 @@ def rotate_cubes(
         jax.vmap(partial(rotate, cube, offsets_zyx=offsets_zyx, rounding=rounding))(rotations)
         for cube in cubes
     ]
-    return jax.lax.optimization_barrier(turned)  # or XLA interpolates anew for each use of the result
+    return lax.optimization_barrier(turned)  # or XLA interpolates anew for each use of the result
 
 
 def box_offsets(shape_zyx: Sequence[int]) -> np.ndarray:

@@ -61,7 +61,7 @@ def write_result(
         if isinstance(result, FitResult) and result.hand == "mirrored":
             map_path = Path("map_flipped.mrc")
         elif map_path is None:
-            map_path = Path("map.mrc")
+            map_path = Path("map_as_read.mrc")
         if map_path is not _map_path:
             write_map(result.density, folder / map_path)
         write_views(result, folder, map_path=map_path, model_files=model_files, command=_command, html=report)

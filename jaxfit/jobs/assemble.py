@@ -23,6 +23,7 @@ from jaxfit.results import Solution
 from jaxfit.settings import Settings
 
 IN_DENSITY = 0.5  # of the share inside density that the bodies placed so far have
+LEAST_LEAD = 1.0  # a pose with an equal rival is a guess, and a guess is not placed
 
 
 @dataclass
@@ -35,7 +36,6 @@ class _Assembler:
     settings: Settings
     monitor: Monitor
     placed: list[Candidate] = field(default_factory=list)
-    seen: list[Candidate] = field(default_factory=list)  # every confident candidate, placed or not
 
     def left(self) -> list[int]:
         return [
@@ -65,7 +65,8 @@ class _Assembler:
         candidates = []
         for index, verdict in enumerate(found.evidence.verdicts()[: settings.solutions]):
             poses = self.with_copies(body, found.poses.take([index]))
-            if verdict != "unreliable" and inside[index] >= IN_DENSITY * usual and poses is not None:
+            stands_out = verdict != "unreliable" and found.evidence.leads[index] >= LEAST_LEAD
+            if stands_out and inside[index] >= IN_DENSITY * usual and poses is not None:
                 z_score = float(found.evidence.z_scores[index])
                 candidates.append(Candidate(model, body, poses.take(slice(wanted)), z_score, verdict))
         return [c for c in candidates if not any(clash(c, other) for other in self.fixed + self.placed)]

@@ -12,11 +12,12 @@ from jaxfit.core.body import Body, Poses, join_poses, spread_by_weight
 from jaxfit.core.filters import regrid
 from jaxfit.core.powell import refine_by_powell
 from jaxfit.core.rotations import rotation_set
+from jaxfit.core.sizes import pad_to
 from jaxfit.core.target import Target
 from jaxfit.core.template import make_template
 from jaxfit.jobs.plan import Plan
 from jaxfit.monitor import Monitor
-from jaxfit.search import engines
+from jaxfit.search import engines, texture
 from jaxfit.search.peaks import keep_apart, watershed_peaks
 from jaxfit.search.problem import Problem, Winners
 from jaxfit.settings import Settings
@@ -64,6 +65,8 @@ def make_problem(target: Target, body: Body, resolution: float, voxel: float, se
 
 
 def run_search(target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor) -> Search:
+    if settings.rotation == "texture":
+        texture.require_cupy()
     with monitor.stage("prepare"):
         problem = make_problem(target, body, plan.resolution, plan.voxel, settings)
         rotations = rotation_set(settings.rotation_set, plan.angle)
@@ -121,12 +124,13 @@ def refine_poses(
 ) -> Poses:
     if settings.refine == "powell" and steps:
         return refine_by_powell(grid, footprint, poses, normalised=settings.normalised)
-    points = len(footprint.weights)
+    points, kernel, weights = (pad_to(x, FINE_POINTS, axis=x.ndim - 1) for x in footprint[:3])
+    chunks = np.int32(len(footprint.weights) // refine.CHUNK)
     found = devices.map_items(
         refine.refine_batch,
-        (grid, footprint, np.int32(steps)),
+        (grid, refine.Footprint(points, kernel, weights, footprint.whitening), chunks, np.int32(steps)),
         (poses.rotations.astype(settings.dtype), poses.centres_xyz.astype(settings.dtype)),
-        batch_size=max(1, (2**19 if devices.on_gpu() else 2**15) // points),
+        batch_size=320 if devices.on_gpu() else 8,
         normalised=settings.normalised,
     )
     rotations, centres_xyz, scores = jax.tree.map(lambda array: array.astype(float), found)

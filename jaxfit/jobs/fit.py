@@ -111,6 +111,8 @@ def _fit_with(target: Target, body: Body, plan: Plan, settings: Settings, monito
         target,
         plan,
         search,
-        *rank_solutions(body, poses, background, normalised=settings.normalised),
+        *rank_solutions(
+            body, poses, background, normalised=settings.normalised, resolution=target.resolution
+        ),
         background,
     )

@@ -1,31 +1,40 @@
 """Which refined poses are separate solutions, and how far each can be believed."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxfit.core.body import PROTEIN_DENSITY, Body, Poses
 from jaxfit.core.target import Target
 from jaxfit.core.trilinear import sample_on_host
+from jaxfit.jobs.candidates import FINE_POINTS
 
 VERDICTS = ("confident", "ambiguous", "unreliable")
 SAME_SITE, SAME_SHAPE = 0.5, 0.95  # overlaps; above the second, poses differ by the body's own symmetry
 SAME_BASIN = 0.25  # RMSD, in radii of gyration
-# Set on the calibration half of experiments/verdict_calibration.py; in the background's standard deviations.
-CONFIDENT_Z, CONFIDENT_LEAD, UNRELIABLE_Z, CLOSE_RIVAL = 6.0, 2.0, 4.0, 1.0
+CLOSE_RIVAL = 1.0  # in z
 
 
 class Evidence(NamedTuple):
-    """For each pose: how far it stands above the background, and above the competition."""
+    """Four measures of each pose; docs/verdicts.md explains them."""
 
-    z_scores: np.ndarray
-    leads: np.ndarray
+    z_scores: Any
+    leads: Any
+    significances: Any
+    shares_of_best: Any  # of the best solution's z-score
+
+    def reaches(self, least: "Evidence") -> np.ndarray:
+        return np.all([measure >= bar for measure, bar in zip(self, least, strict=True)], axis=0)
 
     def verdicts(self) -> list[str]:
-        confident = (self.z_scores >= CONFIDENT_Z) & (self.leads >= CONFIDENT_LEAD)
         return np.select(
-            [confident, self.z_scores >= UNRELIABLE_Z], ["confident", "ambiguous"], "unreliable"
+            [self.reaches(CONFIDENT), self.reaches(AMBIGUOUS)], VERDICTS[:2], VERDICTS[2]
         ).tolist()
+
+
+# Chosen on the calibration set of experiments/verdict_calibration.py.
+CONFIDENT = Evidence(z_scores=5.0, leads=2.0, significances=6.0, shares_of_best=0.45)
+AMBIGUOUS = Evidence(z_scores=4.0, leads=-np.inf, significances=5.0, shares_of_best=0.25)
 
 
 def z_scores(scores: np.ndarray, background: np.ndarray, *, normalised: bool) -> np.ndarray:
@@ -42,13 +51,12 @@ def significance(scores: np.ndarray, mass: np.ndarray | float, resolution: float
 
     Unlike the score, it can be compared between sizes: a small model correlates well by chance.
     """
-    return np.arctanh(np.clip(scores, -0.999, 0.999)) * np.sqrt(
-        mass / PROTEIN_DENSITY / (resolution / 2) ** 3
-    )
+    samples = np.minimum(mass / PROTEIN_DENSITY / (resolution / 2) ** 3, FINE_POINTS)
+    return np.arctanh(np.clip(scores, -0.999, 0.999)) * np.sqrt(samples)
 
 
 def rank_solutions(
-    body: Body, poses: Poses, background: np.ndarray, *, normalised: bool
+    body: Body, poses: Poses, background: np.ndarray, *, normalised: bool, resolution: float
 ) -> tuple[Poses, Evidence]:
     """From poses (best first), the separate solutions and their evidence.
 
@@ -63,14 +71,20 @@ def rank_solutions(
     np.fill_diagonal(same_site, False)
 
     z = z_scores(poses.scores, background, normalised=normalised)
-    drops = z - np.append(z[1:], min(z[-1], UNRELIABLE_Z))
+    drops = z - np.append(z[1:], min(z[-1], AMBIGUOUS.z_scores))
     margins = z - np.where(same_site, z, -np.inf).max(1)
     leads = np.minimum(np.maximum.accumulate(drops[::-1])[::-1], margins)
 
     # A clear loser at one site must not push the winner of another down the list.
-    last_site = max([index for index in _unsuppressed(same_site) if z[index] >= UNRELIABLE_Z], default=0)
+    last_site = max(
+        [index for index in _unsuppressed(same_site) if z[index] >= AMBIGUOUS.z_scores], default=0
+    )
     shown = np.flatnonzero((margins > -CLOSE_RIVAL) | (np.arange(len(z)) > last_site))
-    return poses.take(shown), Evidence(z[shown], leads[shown])
+    strengths = (
+        significance(poses.scores, body.masses.sum(), resolution) if normalised else np.full(len(z), np.inf)
+    )
+    evidence = z, leads, strengths, z / max(z[0], 1)
+    return poses.take(shown), Evidence(*(measure[shown] for measure in evidence))
 
 
 def overlaps(body: Body, poses: Poses) -> np.ndarray:

@@ -31,6 +31,8 @@ from jaxfit.settings import Settings
 
 DENSE_TOLERANCE, COARSE_TOLERANCE = 0.01, 0.05  # see make_bases
 LANES = 8  # interleaved subsets of the rotations; each names its own winner, a runner-up for rescoring
+RESCORING_COST = 300  # of one voxel of one pose, in operations of a matrix product
+LARGEST_TABLES = 8 << 30  # bytes
 
 
 class Factors(NamedTuple):
@@ -66,11 +68,14 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
 
 
 def operations(problem: Problem, rotation_count: int) -> float:
-    """An estimate from the template's size alone; fitted to the ranks of protein templates."""
+    """An estimate from the template's size alone; infinite if the tables would not fit in memory."""
     radius_in_waves = problem.radius * problem.level.density.voxel_size / problem.level.resolution
-    rank = 100 + 15 * radius_in_waves**3
+    rank = 100 + 15 * radius_in_waves**3  # fitted to the ranks of protein templates
     ball = 4.2 * problem.radius**3
-    per_position = 2 * rank * (rotation_count + ball / 8 / problem.level.oversampling**3) + 300 * ball
+    octant = ball / 8 / problem.level.oversampling**3
+    if 4 * rank * (rank + octant + rotation_count) > LARGEST_TABLES:
+        return np.inf
+    per_position = 2 * rank * (rotation_count + octant) + RESCORING_COST * ball
     return problem.position_count * per_position + 4 * rotation_count * rank**2
 
 
