@@ -46,7 +46,9 @@ def _choose_alphabet(text: str, asked: str | None) -> str:
     share = sum(map(text.count, "ACGTUN")) / max(1, len(text) - text.count("X"))
     if asked == "protein" and set(text) <= set("ACGTUN"):
         raise InputError("the sequences hold only A, C, G, T, U and N, so are not protein; use --dna")
-    return DNA if asked == "dna" or (asked is None and share >= NUCLEOTIDE_SHARE) else PROTEIN
+    # Ambiguity codes are amino acids too, but a protein nearly always has one that is no such code.
+    like_dna = share >= NUCLEOTIDE_SHARE or (share > 0.5 and set(text) <= set(DNA + "U" + _UNKNOWN[DNA]))
+    return DNA if asked == "dna" or (asked is None and like_dna) else PROTEIN
 
 
 def _encode(name: str, text: str, alphabet: str) -> np.ndarray:

@@ -108,7 +108,7 @@ def _seed_ratios(scan: Scan, seeds: Array, *, half: bool) -> Array:
     columns = len(scan.gains) // size
     scores, starts = best_windows(scan, seeds, half=half)
     losses, starts = -jnp.maximum(scores.T, NO_SITE), starts.T
-    losses, starts = jax.lax.sort((losses, starts), num_keys=2, is_stable=False)
+    losses, starts = jax.lax.sort((losses, starts), num_keys=1, is_stable=True)
     found = losses <= -LEAST_BIAS
     weights = jnp.where(found, scan.weights[starts], 0).astype(dtype)
     sites = one_hot_windows(scan.text, starts.T, columns, size, dtype) * weights.T[..., None]

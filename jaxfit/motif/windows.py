@@ -64,7 +64,7 @@ def lay_out(sequences: Sequences, *, min_width: int, revcomp: bool) -> Windows:
         text = np.concatenate([text, np.where(text < size, size - 1 - text, text)[-2::-1], gap])
     tiles, owners = [], []
     for owner, own in enumerate(np.split(forward, np.searchsorted(forward, offsets[1:-1]))):
-        own = np.concatenate([own, 2 * end - 1 - own - min_width]) if revcomp else own
+        own = np.concatenate([own, 2 * end - 1 - own[::-1] - min_width]) if revcomp else own
         tiles.append(np.pad(own, (0, -len(own) % TILE), constant_values=end - 1))
         owners += [owner] * (len(tiles[-1]) // TILE)
     chunk = min(GPU_CHUNK if devices.on_gpu() else CPU_CHUNK, len(owners))
