@@ -34,9 +34,19 @@ from jaxfit.settings import Settings  # noqa: E402
 
 # Structures to simulate from, then (experimental map, its structure, resolution).
 SETS = {
-    "calibration": (["5no2", "5no2", "1gru"], [("emd_1997.map", "1oel_in_emd_1997", 7), ("emd_1080.map", "1oel_in_emd_1080", 11.5)]),
-    "held-out": (["1wcm_in_emd_1883", "1wcm_in_emd_1883", "7pbl", "6gyn"], [("emd_1883.map", "1wcm_in_emd_1883", 20.9), ("emd_0093_masked.mrc", "6gyn", 3.4), ("emd_2566_chain9.mrc", "3j6b_9", 3.2)]),
-}  # fmt: skip
+    "calibration": (
+        ["5no2", "5no2", "1gru"],
+        [("emd_1997.map", "1oel_in_emd_1997", 7), ("emd_1080.map", "1oel_in_emd_1080", 11.5)],
+    ),
+    "held-out": (
+        ["1wcm_in_emd_1883", "1wcm_in_emd_1883", "7pbl", "6gyn"],
+        [
+            ("emd_1883.map", "1wcm_in_emd_1883", 20.9),
+            ("emd_0093_masked.mrc", "6gyn", 3.4),
+            ("emd_2566_chain9.mrc", "3j6b_9", 3.2),
+        ],
+    ),
+}
 KINDS = ("right", "wrong protein", "right", "mirrored", "right", "noise")
 RESOLUTIONS, NOISES = (4, 6, 8, 10, 14, 20), (0.02, 0.05, 0.1, 0.2)
 Chain = dict[tuple[int, str, str], tuple[float, ...]]  # (number, residue, atom): x, y, z, mass
@@ -184,13 +194,10 @@ def report(path: Path) -> None:
     verdicts, right = np.array(evidence.verdicts()), np.array([row["right"] == "1" for row in rows])
     print(f"{int(rows[-1]['trial']) + 1} trials, {len(rows)} solutions")
     for verdict in np.unique(verdicts):
-        print(
-            f"{verdict}: {right[verdicts == verdict].sum()} right, {(~right)[verdicts == verdict].sum()} wrong"
-        )
+        print(verdict, "(wrong, right):", np.bincount(right[verdicts == verdict], minlength=2))
     confident = verdicts == "confident"
-    print(
-        f"{right[confident].mean():.1%} of confident fits are right; {confident[right].mean():.1%} of right fits are confident"
-    )
+    print(f"{right[confident].mean():.1%} of confident fits are right")
+    print(f"{confident[right].mean():.1%} of right fits are confident")
 
 
 def main() -> None:

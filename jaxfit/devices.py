@@ -82,6 +82,12 @@ def gather(tree: Any) -> Any:
 
 
 @lru_cache(maxsize=64)
+def jitted(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """For work that is not worth spreading: compiled like a kernel, and run on one device."""
+    return jax.jit(partial(function, **options), compiler_options=compiler_options())
+
+
+@lru_cache(maxsize=64)
 def _pmapped(kernel: Callable[..., Any], options: tuple) -> Callable[..., Any]:
     spread = jax.pmap(partial(kernel, **dict(options)), in_axes=(None, 0), devices=jax.local_devices())
     return jax.jit(spread, compiler_options=compiler_options())
@@ -128,7 +134,9 @@ def stream(
             outputs = None
         if not gather(np.array(outputs is not None)).all():
             if batch_size == 1:
-                raise MemoryError("the device cannot hold one item of work; use a coarser --voxel or --angle")
+                raise MemoryError(
+                    "the device cannot hold even one item of work; make the job coarser or smaller"
+                )
             batch_size, running, current = batch_size // 2, None, None
             continue
         yield stop, jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), gather(outputs))

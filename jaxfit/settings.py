@@ -43,7 +43,7 @@ class Settings:
                 )
         for name in ("solutions", "candidates", "batch_size"):
             count = getattr(self, name)
-            if not (isinstance(count, Integral) and count > 0) and (name, count) != ("batch_size", None):
+            if not (isinstance(count, Integral) and int(count) > 0) and (name, count) != ("batch_size", None):
                 raise InputError(f"{name} is {count!r}; give a whole number of 1 or more")
         if self.voxel is not None:
             require_positive("voxel", self.voxel, "Å")

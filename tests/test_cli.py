@@ -52,7 +52,7 @@ def test_fit_writes_everything_whatever_the_paths(tmp_path, capsys):
         "report.html",
         "view.cxc",
     }
-    assert {path.name for path in (folder / "ö ut").iterdir()} == names
+    assert {path.name for path in (folder / "ö ut").iterdir()} == names | {"view_map.mrc"}
 
     record, _, solutions = jaxfit.read_result(folder / "ö ut")
     assert (record["format_version"], record["search"]["engine"]) == (1, "lowrank")

@@ -14,9 +14,21 @@ pytestmark = pytest.mark.data
 
 # The lower of PowerFit 7's mean RMSDs at its default and at 4.71°, in Å; None where it recovers nothing.
 POWERFIT_RMSD = {
-    "groel_7A": 2.4, "groel_11A": 2.0, "hcn4_3A": None, "mitoribo_3A": None, "pol2_whole": 2.4, "pol2_rpb1": 2.5, "pol2_rpb2": None,
-    "groes_cis": 3.7, "groes_trans": 2.6, "groes_lid": 4.2, "groes_small": None, "ruvb_15A": 4.2, "ribo_s5": 1.7, "ribo_s17": 1.6,
-}  # fmt: skip
+    "groel_7A": 2.4,
+    "groel_11A": 2.0,
+    "hcn4_3A": None,
+    "mitoribo_3A": None,
+    "pol2_whole": 2.4,
+    "pol2_rpb1": 2.5,
+    "pol2_rpb2": None,
+    "groes_cis": 3.7,
+    "groes_trans": 2.6,
+    "groes_lid": 4.2,
+    "groes_small": None,
+    "ruvb_15A": 4.2,
+    "ribo_s5": 1.7,
+    "ribo_s17": 1.6,
+}
 
 
 def ask(data_dir, *words):

@@ -35,7 +35,7 @@ def assemble(
         raise InputError("there are no models to assemble; give a list of models or of (model, copies)")
     entries = [entry if isinstance(entry, tuple) else (entry, 1) for entry in models]
     copies = [count for _, count in entries]
-    if not all(isinstance(count, Integral) and 1 <= count <= MOST_COPIES for count in copies):
+    if not all(isinstance(count, Integral) and 1 <= int(count) <= MOST_COPIES for count in copies):
         raise InputError(f"the numbers of copies are {copies}; give whole numbers from 1 to {MOST_COPIES}")
     symmetric = symmetry is not None and len(point_group(symmetry)) > 1
     with monitor.stage("read"):
@@ -50,9 +50,7 @@ def assemble(
         name = scene.whole.density.name
         notes += announce(
             monitor,
-            (
-                f"{name} shows no {group.name} symmetry (correlation {group.correlation:.2f}); going on without it",
-            ),
+            (f"{name} shows no {group.name} symmetry ({group.correlation:.0%} correlation); ignoring it",),
         )
         group = None
     if group:

@@ -1,6 +1,7 @@
 """`jaxfit.fit`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jaxfit.api.common import load_pair, make_settings, run_fields
@@ -48,5 +49,5 @@ def fit(
         score_map=found.search.problem.score_map(found.search.winners.scores),
         background_scores=found.background,
         hand=hand,
-        **run_fields(scene, chosen, monitor, details, notes) | {"density": whole.density},
+        **run_fields(replace(scene, whole=whole), chosen, monitor, details, notes),
     )

@@ -88,9 +88,7 @@ def load_scene(
     built = load_model(fixed)
     target = without(whole, built.positions_xyz, built.masses)
     if target is whole:
-        raise InputError(
-            f"{built.name} lies outside {density.name}; --fixed takes a model that is already in place"
-        )
+        raise InputError(f"{built.name} lies outside {density.name}; --fixed takes a model that is in place")
     return Scene(whole, target, built, warnings + built.warnings)
 
 
@@ -103,7 +101,7 @@ def body_of(model: AtomicModel | DensityMap, target: Target) -> Body:
     sides = np.array(target.density.values_zyx.shape[::-1]) * target.density.voxel_size
     if body.gyration_radius > OVERSIZE * np.linalg.norm(sides) / np.sqrt(12):
         raise InputError(
-            f"{model.name} ({np.ptp(body.points_xyz, axis=0).max():.0f} Å long) is far larger than the box of "
+            f"{model.name} ({np.ptp(body.points_xyz, axis=0).max():.0f} Å long) is far larger than "
             f"{target.density.name} ({' × '.join(f'{side:.0f}' for side in sides)} Å); "
             "select chains with --chain, or check the map's voxel size (--voxel-size)"
         )
@@ -129,13 +127,13 @@ def _load_mask(source: MapSource) -> DensityMap:
 
 def _check_resolution(density: DensityMap, resolution: float) -> tuple[str, ...]:
     finest, side = 2 * density.voxel_size, max(density.values_zyx.shape) * density.voxel_size
-    limit = f"{density.name} has voxels of {density.voxel_size:.3g} Å and so holds nothing finer than {finest:.3g} Å"
+    limit = f"{density.name} ({density.voxel_size:.3g} Å voxels) holds nothing finer than {finest:.3g} Å"
     if resolution < NEAR_NYQUIST * density.voxel_size:
         raise InputError(
             f"a resolution of {resolution:g} Å is impossible: {limit}; correct it, or --voxel-size"
         )
     if resolution > side:
         raise InputError(
-            f"a resolution of {resolution:g} Å is wider than all of {density.name} ({side:.0f} Å); give it in Å"
+            f"a resolution of {resolution:g} Å is wider than {density.name} ({side:.0f} Å); give it in Å"
         )
     return (f"{limit}; going on with {resolution:g} Å",) if resolution < finest else ()

@@ -85,7 +85,8 @@ def screen(
 def _library(models: ModelSource | Sequence[ModelSource]) -> dict[str, ModelSource]:
     """Sources by name: a file's own, or its whole path where two files share one."""
     sources: list[ModelSource] = []
-    for source in models if isinstance(models, list | tuple) else [models]:
+    given: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
+    for source in given:
         if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 - pathlib can raise
             try:
                 sources += sorted(

@@ -21,7 +21,7 @@ def simulate(
     min_plddt: float | None = None,
     _monitor: Monitor | None = None,
 ) -> DensityMap:
-    """The model's density in Da/Å³: in a box round it (voxels of a quarter of the resolution), or on the grid of `like`."""
+    """The model's density in Da/Å³, in a box round it or on the grid of `like`."""
     require_positive("the resolution", resolution, "Å")
     if voxel_size is not None and like is not None:
         raise InputError("the map given as --like has a voxel size of its own; leave one of the two out")

@@ -73,7 +73,7 @@ def _own_the_process() -> None:
         raise KeyboardInterrupt(number)
 
     signal.signal(signal.SIGTERM, interrupt)
-    # Importing JAX and tracing make many objects and little garbage; collecting rarely saves a fifth of the time.
+    # Importing JAX and tracing make many objects and little garbage, so collecting is mostly wasted time.
     gc.set_threshold(200_000, 50, 100)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):

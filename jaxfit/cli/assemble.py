@@ -42,9 +42,7 @@ def run(args: argparse.Namespace) -> None:
         axis, centre = (
             ", ".join(f"{value:.2f}" for value in group[key]) for key in ("axis_xyz", "centre_xyz")
         )
-        print(
-            f"{group['name']} axis along ({axis}) through ({centre}) Å; correlation {group['correlation']:.2f}"
-        )
+        print(f"{group['name']} axis ({axis}) through ({centre}) Å; correlation {group['correlation']:.2f}")
     cells = [
         solution_cells(body.solution) if body.solution else {"verdict": "unplaced"} for body in result.bodies
     ]

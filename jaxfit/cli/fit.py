@@ -37,7 +37,8 @@ def run(args: argparse.Namespace) -> None:
         scores = result.details["best_score_by_hand"]
         remark = ": the fits lie in map_flipped.mrc" if result.hand == "mirrored" else ""
         print(
-            f"The {result.hand} hand wins (given {scores['given']:.3f}, mirrored {scores['mirrored']:.3f}){remark}."
+            f"The {result.hand} hand wins "
+            f"(given {scores['given']:.3f}, mirrored {scores['mirrored']:.3f}){remark}."
         )
     if len(result.solutions) < args.solutions:
         print(f"Only {len(result.solutions)} distinct fits were found.")

@@ -91,7 +91,7 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def start_runtime(args: argparse.Namespace) -> None:
-    """Claim the cores, set up the compilation cache and join the other processes. Comes before any use of JAX."""
+    """Claim the cores, set up the compilation cache and join the other processes, before JAX is used."""
     from jaxfit import hosts, runtime
 
     runtime.claim_cores()

@@ -38,9 +38,7 @@ def run(args: argparse.Namespace) -> None:
     choices = {"mask": args.mask, "fixed": args.fixed, "_monitor": monitor, **options.settings_from(args)}
     found = score(density, model, args.resolution, refine=args.move, **choices)
     if args.move:
-        print(
-            f"Refinement moved the model by {found.rmsd_moved:.2f} Å RMSD; it scored {found.start_score:.4f} before."
-        )
+        print(f"Moved by {found.rmsd_moved:.2f} Å RMSD, from a score of {found.start_score:.4f}.")
         if args.output:
             write_model(model, args.output, found.rotation, found.translation_xyz)
         print(f"Wrote {args.output}" if args.output else "Add -o FILE to keep the refined model.")

@@ -28,7 +28,7 @@ class TerminalMonitor(Monitor):
         self._found_state = output is not None and has_state(output)
         self._said: set[str] = set()
         self._unsaved: dict[Callable[[], str], State] = {}
-        self._saved_at = time.monotonic()
+        self._has_saved, self._saved_at = False, time.monotonic()
         try:
             self._interval = float(os.environ.get("JAXFIT_SAVE_SECONDS", SAVE_SECONDS))
         except ValueError:
@@ -71,7 +71,6 @@ class TerminalMonitor(Monitor):
         if len(set(devices.gather(np.array(state["done"] if state else 0, np.int64)))) > 1:
             state = None
         if state:
-            self._found_state = True
             self.say("Resuming from the state that an earlier run saved.")
         elif self._found_state and not any(message.startswith("Resuming") for message in self._said):
             self.say("The saved state is from other inputs or settings: starting afresh.")
@@ -83,13 +82,14 @@ class TerminalMonitor(Monitor):
             self.save()
 
     def save(self) -> bool:
-        """Write what was offered since the last time, and say whether there was anything."""
-        unsaved, self._unsaved = self._unsaved, {}
+        """Write what was offered since the last time, and say whether anything is saved."""
+        anything = bool(self._unsaved) or self._has_saved
         if self.output and self.speaks:
-            for key, state in unsaved.items():
+            for key, state in self._unsaved.items():
                 save_state(self.output, key(), state)
-        self._saved_at = time.monotonic()
-        return bool(unsaved)
+        # Cleared last: an interrupt in the middle of a save is followed by another save.
+        self._unsaved, self._has_saved, self._saved_at = {}, anything, time.monotonic()
+        return anything
 
 
 def solution_cells(solution: Solution) -> dict[str, str]:
@@ -103,7 +103,7 @@ def solution_cells(solution: Solution) -> dict[str, str]:
 
 
 def print_table(rows: Sequence[Mapping[str, object]]) -> None:
-    columns = list(max(rows, key=len))
+    columns = max((list(row) for row in rows), key=len)
     lines = [columns, *([str(row.get(column, "")) for column in columns] for row in rows)]
     widths = [max(map(len, cells)) for cells in zip(*lines, strict=True)]
     for line in lines:

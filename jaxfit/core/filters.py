@@ -14,15 +14,16 @@ SHELL_CYCLES = np.arange(168) / 192  # cycles per voxel, out to the corner of th
 
 def laplacian(values_zyx: np.ndarray) -> np.ndarray:
     """The paper's Laplacian. Edge voxels repeat outward, so a cut through density makes no false edge."""
-    padded = np.pad(values_zyx, 1, mode="edge")
-    along_x = padded[:, :, :-2] + padded[:, :, 2:]
-    middle = padded[:, :, 1:-1]
-    across = EDGE * along_x + FACE * middle
-    result = across[1:-1, :-2] + across[1:-1, 2:]
-    result += FACE * along_x[1:-1, 1:-1] + CENTRE * values_zyx
-    across = across[:, 1:-1] + EDGE * (middle[:, :-2] + middle[:, 2:])
-    result += across[:-2]
-    result += across[2:]
+    result = np.empty_like(values_zyx)
+    depth = max(4, 2**18 // values_zyx[0].size)  # slabs that stay in the cache
+    for start in range(0, len(result), depth):
+        planes = np.arange(start - 1, min(start + depth, len(result)) + 1)
+        slab = np.pad(values_zyx.take(planes, axis=0, mode="clip"), ((0, 0), (1, 1), (1, 1)), mode="edge")
+        middle, along_x = slab[:, :, 1:-1], slab[:, :, :-2] + slab[:, :, 2:]
+        rows = EDGE * along_x + FACE * middle
+        own_plane = rows[:, :-2] + rows[:, 2:] + FACE * along_x[:, 1:-1] + CENTRE * middle[:, 1:-1]
+        next_plane = rows[:, 1:-1] + EDGE * (middle[:, :-2] + middle[:, 2:])
+        result[start : start + depth] = own_plane[1:-1] + next_plane[:-2] + next_plane[2:]
     return result
 
 

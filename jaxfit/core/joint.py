@@ -137,7 +137,7 @@ def _refine(
             )
             return score, jnp.mean((jnp.maximum(depth - TOUCHING, 0) / (1 - TOUCHING)) ** 2)
 
-        return jax.vmap(of_body)(jnp.arange(len(turns)), footprints, assembly.neighbours)
+        return jax.vmap(of_body)(jnp.arange(len(turns)), footprints, jnp.asarray(assembly.neighbours))
 
     def score_and_slope(poses: PoseArrays) -> tuple[jax.Array, jax.Array]:
         def objective(steps: jax.Array) -> jax.Array:

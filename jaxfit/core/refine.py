@@ -118,7 +118,11 @@ def climb(
         # A weak peak is as wide as a strong one, so its slope is scaled up to match.
         scale = jnp.maximum(jnp.maximum(scores, 0.1), jnp.linalg.norm(slopes, axis=1) / LARGEST_SLOPE)
         updates, memory = optimiser.update(-slopes / scale[:, None], memory)
-        return jax.vmap(displace)(jnp.broadcast_to(whitening, (count, 6, 6)), *poses, updates), memory, best
+        return (
+            jax.vmap(displace)(jnp.broadcast_to(whitening, (count, 6, 6)), poses[0], poses[1], updates),
+            memory,
+            best,
+        )
 
     state = poses, optimiser.init(jnp.zeros((count, 6), dtype)), (*poses, jnp.full(count, -jnp.inf, dtype))
     return jax.lax.fori_loop(0, steps + 1, step, state)[2]

@@ -43,7 +43,7 @@ def point_group(name: str) -> np.ndarray:
 
 
 def find_symmetry(target: Target, name: str) -> Symmetry:
-    """Try the group in every orientation about the centre of a blurred map; refine the best on a sharper one."""
+    """Try every orientation of the group in a blurred map, and refine the best in a sharper one."""
     group = point_group(name)
     tested = group[np.unique(np.linspace(1, len(group) - 1, OPERATORS_TESTED).astype(int))]
     inside_xyz = target.envelope.to_xyz(np.argwhere(target.envelope.values_zyx > 0))

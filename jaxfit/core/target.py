@@ -77,13 +77,18 @@ class Target:
     @cached_property
     def contour(self) -> float:
         """A level that outlines the molecule: halfway from solvent to its typical density."""
-        step = max(1, int(np.prod(self.box_zyx[1] - self.box_zyx[0] + 1) ** (1 / 3) / 64))
-        values = self.density.values_zyx[tuple(slice(a, b + 1, step) for a, b in self.box_zyx.T)]
-        thin = DensityMap(values, step * self.density.voxel_size, tuple(self.density.to_xyz(self.box_zyx[0])))
-        above = (
-            values[(regrid(self.envelope, thin) > 0.5) & (values > self.solvent)].astype(float) - self.solvent
-        )
+        inside, _ = self._sample_inside(resample(self.density, self.density.voxel_size, box_zyx=self.box_zyx))
+        above = inside[inside > self.solvent].astype(float) - self.solvent
         return self.solvent + (typical_density(above) / 2 if above.size else 0.0)
+
+    def _sample_inside(self, density: DensityMap) -> tuple[np.ndarray, int]:
+        """A map's values inside the envelope, from every `step`th voxel of each axis; and that step."""
+        step = max(1, int(density.values_zyx.size ** (1 / 3) / 64))
+        thin = DensityMap(
+            density.values_zyx[::step, ::step, ::step], step * density.voxel_size, density.origin_xyz
+        )
+        inside = regrid(self.envelope, thin) > 0.25
+        return thin.values_zyx[inside] if inside.sum() > 1 else thin.values_zyx.ravel(), step
 
     def mirrored(self) -> "Target":
         """The other hand: reflected in the plane through the middle of the box, normal to z."""
@@ -111,15 +116,14 @@ class Target:
         if key not in self._levels:
             sigma = SIGMA_PER_RESOLUTION * np.sqrt(max(resolution**2 - self.resolution**2, 0))
             level = resample(self.density, voxel_size, sigma=sigma, box_zyx=self.box_zyx)
-            values = level.values_zyx.astype(settings.dtype) - self.solvent
-            values = laplacian(values) if settings.laplacian else values
-            inside = values[regrid(self.envelope, level) > 0.25]
-            values /= float((inside if inside.size > 1 else values).std(dtype=float)) or 1
+            values = level.values_zyx.astype(settings.dtype, copy=False)
+            values = laplacian(values) if settings.laplacian else values - self.solvent
+            level = DensityMap(values, voxel_size, level.origin_xyz)
+            inside, step = self._sample_inside(level)
+            values /= float(inside.std(dtype=float)) or 1
             if self.mask is not None:
                 values *= regrid(self.mask, level)
-            self._levels[key] = Level(
-                DensityMap(values, voxel_size, level.origin_xyz), resolution, max(inside.size, 1)
-            )
+            self._levels[key] = Level(level, resolution, inside.size * step**3)
         return self._levels[key]
 
     def reach(self, body: Body) -> DensityMap:

@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxfit.containers import DensityMap
 from jaxfit.core.rotations import apply_matrix
-from jaxfit.core.sizes import pad_to, round_up
+from jaxfit.core.sizes import round_up
 
 Rounding = Callable[[jax.Array], jax.Array] | None
 
@@ -26,9 +26,11 @@ class Volume(NamedTuple):
 
 def as_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> Volume:
     """Pack an array for `sample`, inside a border of zeros that stands for all the space outside."""
-    bordered = np.pad(values_zyx, 1)
-    size = round_up(max(bordered.size, at_least), per_octave=1)
-    return Volume(pad_to(bordered.ravel(), size), np.array(bordered.shape, np.int32))
+    shape = np.array(values_zyx.shape, np.int32) + 2
+    used = int(np.prod(shape, dtype=np.int64))
+    flat = np.zeros(round_up(max(used, at_least), per_octave=1 if used < 2**23 else 4), values_zyx.dtype)
+    flat[:used].reshape(shape)[1:-1, 1:-1, 1:-1] = values_zyx
+    return Volume(flat, shape)
 
 
 def sample(volume: Volume, index_zyx: jax.Array, *, rounding: Rounding = None) -> jax.Array:

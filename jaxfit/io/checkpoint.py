@@ -31,7 +31,7 @@ def load_state(output: Path, key: str) -> State | None:
 
 
 def has_state(output: Path) -> bool:
-    return any((output / FOLDER).glob("*.npz"))
+    return any((output / FOLDER).glob("[0-9a-f]*.npz"))  # not a file that is half written
 
 
 def clear_state(output: Path) -> None:

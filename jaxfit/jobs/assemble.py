@@ -84,7 +84,9 @@ class _Assembler:
     def place_some(self) -> bool:
         """One pass over the models that have copies left, large ones first. Says whether it placed any."""
         residual, doubtful, before = self.residual(), [], len(self.placed)
-        for model in sorted(np.flatnonzero(self.left()), key=lambda model: -self.bodies[model].masses.sum()):
+        for model in sorted(
+            np.flatnonzero(self.left()).tolist(), key=lambda model: -self.bodies[model].masses.sum()
+        ):
             candidates = self.search(model, residual)
             confident = [candidate for candidate in candidates if candidate.verdict == "confident"]
             doubtful += candidates

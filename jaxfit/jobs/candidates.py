@@ -92,9 +92,9 @@ def refine_candidates(
     background = search.poses(spread_by_weight(np.ones(search.problem.position_count), BACKGROUND_POSES))
 
     largest = target.level(*plan.levels[-1], settings).density.values_zyx.shape
-    size = max(math.prod(n + 2 for n in largest), 2**21)
+    size = int(np.clip(math.prod(n + 2 for n in largest), 2**21, 2**23 - 1))
     for number, level in enumerate(plan.levels, 1):
-        # One size for all levels is one compiled program.
+        # One size for all levels is one compiled program; only a very large level is worth its own.
         grid = devices.replicate(refine.make_grid(target.level(*level, settings).density, at_least=size))
         template = make_template(body, *level, settings)
         footprint = refine.make_footprint(template, ROUGH_POINTS)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
@@ -57,7 +58,7 @@ def best_set(candidates: Sequence[Candidate], copies: Sequence[int]) -> list[Can
         for model in range(len(copies))
     ]
     limits = list(copies)
-    for i, j in zip(*np.triu_indices(len(candidates), 1), strict=True):
+    for i, j in combinations(range(len(candidates)), 2):
         if clash(candidates[i], candidates[j]):
             rows.append([int(k in (i, j)) for k in range(len(candidates))])
             limits.append(1)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.core.body import PROTEIN_DENSITY, Body, Poses
+from jaxfit.core.filters import cut_box
 from jaxfit.core.target import Target
 from jaxfit.core.trilinear import sample_on_host
 from jaxfit.jobs.candidates import FINE_POINTS
@@ -104,9 +105,14 @@ def overlaps(body: Body, poses: Poses) -> np.ndarray:
 def shares_in_density(target: Target, body: Body, poses: Poses) -> np.ndarray:
     """The share of the body's atoms at which the map is above its contour level."""
     points_xyz = poses.place(body.points_xyz[:: 1 + len(body.points_xyz) // 8192])
-    index_zyx = np.moveaxis(target.density.to_index_zyx(points_xyz), -1, 0)
-    in_box = ((index_zyx.T >= 0) & (np.subtract(target.density.values_zyx.shape, 1) >= index_zyx.T)).all(-1).T
-    return (in_box & (sample_on_host(target.density.values_zyx, index_zyx) > target.contour)).mean(-1)
+    density, shares = target.density, []
+    for index_zyx in density.to_index_zyx(points_xyz):
+        # From a box round the pose, since sampling copies what it is given.
+        first = np.floor(index_zyx.min(0)).astype(int)
+        box = cut_box(density.values_zyx, first, tuple(index_zyx.max(0).astype(int) + 2 - first))
+        in_map = ((index_zyx >= 0) & (index_zyx <= np.subtract(density.values_zyx.shape, 1))).all(1)
+        shares.append(np.mean(in_map & (sample_on_host(box, (index_zyx - first).T) > target.contour)))
+    return np.array(shares)
 
 
 def _unsuppressed(conflicts: np.ndarray) -> list[int]:

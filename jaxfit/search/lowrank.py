@@ -3,7 +3,7 @@
 That only picks the winning rotations. Every score returned is then computed exactly.
 """
 
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import jax
@@ -131,7 +131,9 @@ def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype:
     for basis, smallest in zip(bases, (512, 128), strict=False):
         rank = devices.padded_size(basis.rank, on_gpu_at_least=smallest, multiple=32)
         parities = basis.parities
-        depth = max(round_up(np.bincount(parities).max()), rank // 4 if devices.on_gpu() else rank // 8 + 8)
+        depth = max(
+            round_up(int(np.bincount(parities).max())), rank // 4 if devices.on_gpu() else rank // 8 + 8
+        )
         row = np.empty(basis.rank, np.int32)
         for parity in range(8):
             row[parities == parity] = parity * depth + np.arange((parities == parity).sum())
@@ -151,12 +153,11 @@ def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype:
         pad_to(problem.flat_offsets(MIRRORS_ZYX[:, :, None] * offsets_zyx[:, None]), points, axis=1),
         volumes,
         rows,
-        _coefficients(turnings, padded, dtype),
+        devices.jitted(_coefficients, dtype=dtype)(turnings, padded),
     )
 
 
-@partial(jax.jit, static_argnames="dtype")
-def _coefficients(turnings: list[Turning], rotations: jax.Array, dtype: str) -> list[jax.Array]:
+def _coefficients(turnings: list[Turning], rotations: jax.Array, *, dtype: str) -> list[jax.Array]:
     by_lane = rotations.reshape(-1, LANES, 3, 3).swapaxes(0, 1)
 
     def of_lane(lane: jax.Array) -> list[jax.Array]:
@@ -195,7 +196,7 @@ def _winners_at(factors: Factors, flat_positions: jax.Array, *, fused: bool) -> 
 
 
 def _split_by_parity(mirrored: list[jax.Array]) -> jax.Array:
-    """Sums and differences of the eight mirror images. A basis volume meets only one: an eighth of the work."""
+    """Sums and differences of the mirror images. A basis volume meets only one: an eighth of the work."""
     for bit in (4, 2, 1):
         mirrored = [
             mirrored[i ^ bit] - mirrored[i] if i & bit else mirrored[i] + mirrored[i ^ bit] for i in range(8)

@@ -42,7 +42,7 @@ def correlate(transforms: Transforms, cube: jax.Array, power: int, shape: tuple[
 def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor: Monitor) -> Winners:
     cycles = _band_limit(problem)
     transforms = _transforms(problem, cycles)
-    voxels = np.prod(output_shape(problem)) + problem.cubes[0].size
+    voxels = int(np.prod(output_shape(problem))) + problem.cubes[0].size
     found = scan(
         correlate,
         transforms,
