@@ -1,10 +1,10 @@
 """How often `confident` is right, and how often right is `confident`.
 
-    python experiments/verdict_calibration.py DATA --set calibration -o verdicts_calibration.csv
-    python experiments/verdict_calibration.py DATA --set held-out -o verdicts_held_out.csv
+    python experiments/verdict_calibration.py DATA --set held-out -o verdicts.csv
 
-DATA holds the models/ and maps/ named below. The two sets share no structure and no map. Half of the
-trials fit a chain into a map that holds it; the rest use a wrong protein, a mirrored map or pure noise.
+DATA holds the models/ and maps/ named below. The limits were chosen on the two calibration sets; the
+held-out set is a fresh draw of simulated trials from the same structures. Half of the simulated trials
+fit a chain into a map that holds it; the rest use a wrong protein, a mirrored map or pure noise.
 Simulated maps hold a chain and its surroundings at 4-20 Å with noise, and their models are bent.
 """
 
@@ -34,11 +34,11 @@ from jaxfit.settings import Settings  # noqa: E402
 
 # Structures to simulate from, then (experimental map, its structure, resolution).
 SETS = {
-    "calibration": (
+    "calibration-1": (
         ["5no2", "5no2", "1gru"],
         [("emd_1997.map", "1oel_in_emd_1997", 7), ("emd_1080.map", "1oel_in_emd_1080", 11.5)],
     ),
-    "held-out": (
+    "calibration-2": (
         ["1wcm_in_emd_1883", "1wcm_in_emd_1883", "7pbl", "6gyn"],
         [
             ("emd_1883.map", "1wcm_in_emd_1883", 20.9),
@@ -46,6 +46,7 @@ SETS = {
             ("emd_2566_chain9.mrc", "3j6b_9", 3.2),
         ],
     ),
+    "held-out": (["5no2", "5no2", "1wcm_in_emd_1883", "1wcm_in_emd_1883", "1gru", "7pbl", "6gyn"], []),
 }
 KINDS = ("right", "wrong protein", "right", "mirrored", "right", "noise")
 RESOLUTIONS, NOISES = (4, 6, 8, 10, 14, 20), (0.02, 0.05, 0.1, 0.2)

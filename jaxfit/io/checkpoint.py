@@ -15,7 +15,6 @@ FOLDER = ".jaxfit-state"
 
 def save_state(output: Path, key: str, state: State) -> None:
     """`key` is a digest of everything that the state depends on."""
-    (output / FOLDER).mkdir(parents=True, exist_ok=True)
     with write_atomically(output / FOLDER / f"{key}.npz") as partial, partial.open("wb") as file:
         np.savez(file, allow_pickle=False, format_version=FORMAT_VERSION, **state)
 

@@ -33,8 +33,8 @@ class Evidence(NamedTuple):
         ).tolist()
 
 
-# Chosen on the calibration set of experiments/verdict_calibration.py.
-CONFIDENT = Evidence(z_scores=5.0, leads=2.0, significances=6.0, shares_of_best=0.45)
+# Chosen on the two calibration sets of experiments/verdict_calibration.py.
+CONFIDENT = Evidence(z_scores=5.0, leads=3.0, significances=6.0, shares_of_best=0.55)
 AMBIGUOUS = Evidence(z_scores=4.0, leads=-np.inf, significances=5.0, shares_of_best=0.25)
 
 
