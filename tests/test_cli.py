@@ -84,6 +84,47 @@ def test_an_earlier_result_needs_overwrite_and_leaves_nothing_stale(words, tmp_p
     }
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "fit out/score.mrc 10 model.pdb",
+        "fit map.mrc 10 out/../out/fit_1.pdb",
+        "fit map.mrc 10 model.pdb --fixed link.pdb",
+        "assemble map.mrc 10 out/fit_1.pdb:2",
+        "screen map.mrc 10 out",
+    ],
+)
+def test_overwrite_never_takes_an_input(arguments, tmp_path, monkeypatch, capsys):
+    map_path, model_path = planted.write_inputs(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out").mkdir()
+    shutil.copy(map_path, "out/score.mrc")
+    shutil.copy(model_path, "out/fit_1.pdb")
+    (tmp_path / "link.pdb").symlink_to("out/fit_1.pdb")
+    assert main([*arguments.split(), "-d", "out", "--overwrite"]) == 2
+    assert "overwrite the input" in capsys.readouterr().err
+    assert (tmp_path / "out/fit_1.pdb").read_bytes() == model_path.read_bytes()
+
+
+def test_voxel_size_corrects_the_mask_too_and_a_mask_may_be_all_ones(words, tmp_path):
+    wrong = replace(planted.density(), voxel_size=1.0)
+    jaxfit.write_map(wrong, words[1])
+    jaxfit.write_map(replace(wrong, values_zyx=np.ones(planted.SHAPE_ZYX, np.float32)), tmp_path / "mask.mrc")
+    assert main([*words, "--voxel-size", "2.5", "--mask", str(tmp_path / "mask.mrc"), "-n", "2"]) == 0
+    assert (
+        max(planted.errors([jaxfit.read_model(tmp_path / f"out/fit_{n}.pdb").positions_xyz for n in (1, 2)]))
+        < 0.4
+    )
+
+
+def test_a_state_that_cannot_be_saved_does_not_end_the_search(words, tmp_path, monkeypatch, capsys):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/.jaxfit-state").write_text("a file in the way")
+    monkeypatch.setenv("JAXFIT_SAVE_SECONDS", "0")
+    assert main(words) == 0
+    assert capsys.readouterr().err.count("not being saved") == 1
+
+
 def test_a_folder_from_a_newer_version_is_refused(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(jaxfit.InputError, match="newer jaxfit"):
@@ -123,7 +164,7 @@ def test_refusals_are_one_line_and_come_before_any_search(arguments, cause, tmp_
 
 def test_inverted_contrast_is_named_and_can_be_undone(words, tmp_path, capsys):
     jaxfit.write_map(replace(planted.density(), values_zyx=-planted.density().values_zyx), words[1])
-    assert main(["score", *words[1:4]]) == 0
+    assert main([*words, "-d", str(tmp_path / "as-it-is"), "--no-report"]) == 0
     assert "--invert" in capsys.readouterr().err
     assert main([*words, "--invert"]) == 0
     assert abs(np.sort(poses(tmp_path / "out")[:, 1:], 0) - planted.CENTRES_XYZ).max() < 0.3
@@ -133,6 +174,9 @@ def test_simulate_then_score_and_refine(words, tmp_path, capsys):
     simulated, shifted, refined = (
         str(tmp_path / name) for name in ("simulated.mrc", "shifted.pdb", "refined.pdb")
     )
+    assert main(["simulate", words[3], "10", "--like", words[1], "-o", simulated]) == 2
+    assert main(["score", *words[1:4]]) == 2
+    assert capsys.readouterr().err.count("lies outside") == 2
     assert main(["simulate", words[3], "10", "-o", simulated]) == 0
     assert main(["simulate", words[3], "10", "-o", simulated]) == 2
     assert main(["score", simulated, "10", words[3]]) == 0

@@ -117,6 +117,8 @@ def test_scale_and_offset_of_the_density_change_nothing(plain, scale, offset):
 def test_a_map_as_the_search_object(tmp_path):
     result = fit(model=jaxfit.simulate(planted.model(), planted.RESOLUTION))
     assert max(planted.errors([s.move(planted.model().positions_xyz) for s in result.solutions])) < 0.7
+    assert result.solutions[0].score > 0.95
+    assert result.solutions[0].share_inside > 0.6
     jaxfit.write_result(result, tmp_path, report=False)
     moved = jaxfit.read_map(tmp_path / "fit_1.mrc")
     centre_xyz = moved.to_xyz(
@@ -144,6 +146,14 @@ def test_the_mirrored_map_is_noticed_and_the_model_is_never_mirrored(tmp_path):
         jaxfit.read_map(tmp_path / "map_flipped.mrc").values_zyx, planted.density().values_zyx
     )
     assert fit(hand="both").hand == "given"
+
+
+def test_a_stray_atom_is_moved_but_does_not_shape_the_template():
+    positions_xyz = planted.model().positions_xyz.copy()
+    positions_xyz[7] = 9999
+    with pytest.warns(jaxfit.InputWarning, match="1 of the atoms"):
+        result = fit(model=replace(planted.model(), positions_xyz=positions_xyz))
+    assert max(planted.errors([s.move(planted.model().positions_xyz) for s in result.solutions])) < 0.4
 
 
 def test_a_wrong_model_is_not_confident():

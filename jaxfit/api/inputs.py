@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import gemmi
 import numpy as np
@@ -13,7 +13,7 @@ from jaxfit.core.filters import regrid, resample
 from jaxfit.core.residual import without
 from jaxfit.core.target import Target, make_target
 from jaxfit.errors import InputError
-from jaxfit.io.maps import checked_map, file_kind, read_map
+from jaxfit.io.maps import checked_map, file_kind, read_map, read_mask
 from jaxfit.io.models import model_from_structure, read_model
 from jaxfit.settings import require_positive
 
@@ -22,6 +22,7 @@ ModelSource = str | os.PathLike[str] | AtomicModel | gemmi.Structure
 
 NEAR_NYQUIST = 1.8  # voxels; quoted resolutions are rounded, so a little under 2 is let through
 OVERSIZE = 1.5  # a model's radius of gyration over that of the map's whole box
+STRAY_GAP = 20.0  # Å of empty space beyond which up to 2 % of the atoms count as strays
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,10 @@ def load_model(
 ) -> AtomicModel:
     if isinstance(chains, str):
         chains = chains.split(",")
+    return _without_strays(_read(source, chains, min_plddt))
+
+
+def _read(source: ModelSource, chains: Sequence[str] | None, min_plddt: float | None) -> AtomicModel:
     if isinstance(source, AtomicModel):
         if chains is None and min_plddt is None:
             return source
@@ -81,15 +86,14 @@ def load_scene(
     require_positive("the resolution", resolution, "Å")
     density = load_map(map)
     warnings = density.warnings + _check_resolution(density, resolution)
-    region = None if mask is None else _load_mask(mask)
+    region = None if mask is None else read_mask(mask)
+    warnings += region.warnings if region else ()
     whole = make_target(density, float(resolution), mask=region)
     if fixed is None:
         return Scene(whole, whole, None, warnings)
     built = load_model(fixed)
-    target = without(whole, built.positions_xyz, built.masses)
-    if target is whole:
-        raise InputError(f"{built.name} lies outside {density.name}; --fixed takes a model that is in place")
-    return Scene(whole, target, built, warnings + built.warnings)
+    warnings += built.warnings + require_inside(built, density)
+    return Scene(whole, without(whole, built.positions_xyz, built.masses), built, warnings)
 
 
 def body_of(model: AtomicModel | DensityMap, target: Target) -> Body:
@@ -109,20 +113,39 @@ def body_of(model: AtomicModel | DensityMap, target: Target) -> Body:
 
 
 def _body_of_map(density: DensityMap, resolution: float) -> Body:
-    """The voxels in and near the envelope, finer than any grid that they will be spread on."""
+    """The density in and near the envelope, on a grid that is fine enough to interpolate."""
     own = make_target(density, resolution)
     fine = resample(density, resolution / 6, box_zyx=own.box_zyx)
-    above = np.maximum(fine.values_zyx - own.solvent, 0)
     near = regrid(resample(own.envelope, own.envelope.voxel_size, sigma=resolution / 2), fine) > 0.05
-    kept = near & (above > 0.02 * typical_density(above[near]))
-    masses = above[kept] / typical_density(above[kept]) * PROTEIN_DENSITY * fine.voxel_size**3
-    return make_body(fine.to_xyz(np.argwhere(kept)), masses, own_resolution=resolution)
+    above = np.maximum(fine.values_zyx - own.solvent, 0) * near
+    above *= PROTEIN_DENSITY / typical_density(above.astype(float))
+    kept = above > 0.02 * PROTEIN_DENSITY
+    body = make_body(fine.to_xyz(np.argwhere(kept)), above[kept] * fine.voxel_size**3)
+    return replace(body, own_density=replace(fine, values_zyx=above), own_resolution=resolution)
 
 
-def _load_mask(source: MapSource) -> DensityMap:
-    mask = load_map(source)
-    values = np.clip(mask.values_zyx / max(float(mask.values_zyx.max()), 1e-30), 0, 1)
-    return DensityMap(values, mask.voxel_size, mask.origin_xyz, mask.name)
+def require_inside(model: AtomicModel, density: DensityMap) -> tuple[str, ...]:
+    """For a model that should be in place already: refuse it outside the box, and warn if part of it is."""
+    index_zyx = density.to_index_zyx(model.positions_xyz[model.masses > 0])
+    outside = ((index_zyx < -1) | (index_zyx > density.values_zyx.shape)).any(1).mean()
+    if outside == 1:
+        raise InputError(f"{model.name} lies outside {density.name}; place it first, with jaxfit fit")
+    return (
+        (f"{outside:.0%} of {model.name} lies outside the box of {density.name}",) if outside > 0.05 else ()
+    )
+
+
+def _without_strays(model: AtomicModel) -> AtomicModel:
+    """A few atoms far from the rest would blow up the template. They are still moved and written."""
+    shaping = model.positions_xyz[model.masses > 0]
+    distances = np.linalg.norm(model.positions_xyz - np.median(shaping, axis=0), axis=1) * (model.masses > 0)
+    outermost = np.sort(distances)[-1 - len(shaping) // 50 :]
+    gaps = np.flatnonzero(np.diff(outermost) > STRAY_GAP)
+    if not len(gaps):
+        return model
+    stray = distances > outermost[gaps[0]]
+    note = f"{stray.sum()} of the atoms of {model.name} lie far from the rest and do not shape the template"
+    return replace(model, masses=np.where(stray, 0, model.masses), warnings=(*model.warnings, note))
 
 
 def _check_resolution(density: DensityMap, resolution: float) -> tuple[str, ...]:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.api.common import load_pair, make_settings
-from jaxfit.api.inputs import MapSource, ModelSource
+from jaxfit.api.common import announce, load_pair, make_settings
+from jaxfit.api.inputs import MapSource, ModelSource, require_inside
 from jaxfit.containers import DensityMap
 from jaxfit.core.refine import Footprint, Grid, score_pose
 from jaxfit.core.rotations import apply_matrix, rotation_from_vector
@@ -33,9 +33,10 @@ def score(
 ) -> PoseScore:
     """The score of `model` as it lies in `map`, or after it is moved to the nearest maximum."""
     chosen = make_settings(settings)
-    scene, _, body, _ = load_pair(
-        map, model, resolution, chains, min_plddt, mask, fixed, _monitor or Monitor()
-    )
+    monitor = _monitor or Monitor()
+    scene, thing, body, _ = load_pair(map, model, resolution, chains, min_plddt, mask, fixed, monitor)
+    if not isinstance(thing, DensityMap):
+        announce(monitor, require_inside(thing, scene.whole.density))
     return score_in_place(scene.target, scene.whole, body, chosen, move=refine)
 
 

@@ -11,7 +11,6 @@ from jaxfit.api.common import announce, make_settings, run_fields
 from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model, load_scene
 from jaxfit.core.body import Body
 from jaxfit.errors import InputError
-from jaxfit.jobs.plan import make_plan
 from jaxfit.jobs.screen import screen_bodies
 from jaxfit.monitor import Monitor
 from jaxfit.results import Placement, Ranked, ScreenResult
@@ -40,15 +39,17 @@ def screen(
     skipped: list[tuple[str, str]] = []
     remarks: list[str] = []
 
+    def skip(name: str, reason: str) -> None:
+        skipped.append((name, reason))
+        monitor.warn(f"skipped {name}: {reason}")
+
     def bodies() -> Iterator[Body]:
         for name, source in library.items():
             try:
                 model = load_model(source, None, min_plddt)
                 body = body_of(model, scene.whole)
-                make_plan(scene.target, body, chosen)  # refuses a model that would need too large a grid
             except InputError as error:
-                skipped.append((name, str(error)))
-                monitor.warn(f"skipped: {error}")
+                skip(name, str(error))
             else:
                 usable.append(name)
                 remarks.extend(model.warnings)
@@ -56,10 +57,11 @@ def screen(
 
     ranking = []
     with monitor.stage("screen"):
-        for index, (merit, solution) in enumerate(
-            screen_bodies(scene.target, scene.whole, bodies(), chosen, monitor)
-        ):
-            ranking.append(Ranked(usable[index], merit, solution))
+        for index, found in enumerate(screen_bodies(scene.target, scene.whole, bodies(), chosen, monitor)):
+            if isinstance(found, str):
+                skip(usable[index], found)
+            else:
+                ranking.append(Ranked(usable[index], *found))
             monitor.advance("screening", len(ranking) + len(skipped), len(library))
     if not ranking:
         raise InputError(f"none of the {len(library)} models can be used; the first: {skipped[0][1]}")

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from jaxfit.api.common import announce
-from jaxfit.api.inputs import MapSource, ModelSource, load_map, load_model
+from jaxfit.api.inputs import MapSource, ModelSource, load_model, require_inside
 from jaxfit.containers import DensityMap
 from jaxfit.core.body import simulate_density
 from jaxfit.errors import InputError
+from jaxfit.io.maps import read_mask
 from jaxfit.monitor import Monitor
 from jaxfit.settings import require_positive
 
@@ -28,7 +29,6 @@ def simulate(
     atoms = load_model(model, chains, min_plddt)
     grid = resolution / 4 if voxel_size is None else voxel_size
     require_positive("the voxel size", grid, "Å")
-    announce(_monitor or Monitor(), atoms.warnings)
-    return simulate_density(
-        atoms.positions_xyz, atoms.masses, resolution, grid if like is None else load_map(like)
-    )
+    box = None if like is None else read_mask(like)
+    announce(_monitor or Monitor(), atoms.warnings + (require_inside(atoms, box) if box else ()))
+    return simulate_density(atoms.positions_xyz, atoms.masses, resolution, box or grid)

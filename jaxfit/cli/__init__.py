@@ -60,6 +60,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error), 1)
     except MemoryError as error:
         return _fail(f"out of memory: {error or 'use a smaller map, or a larger --voxel'}", 1)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return _fail("the device is out of memory; free some, or make the job coarser or smaller", 1)
     except KeyboardInterrupt as stop:
         return _fail("interrupted", 128 + (stop.args[0] if stop.args else signal.SIGINT))
     except BrokenPipeError:  # whoever read the output has left, as `head` does

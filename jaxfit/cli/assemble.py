@@ -1,8 +1,8 @@
 """`jaxfit assemble`."""
 
 import argparse
+import os
 import re
-from pathlib import Path
 
 from jaxfit.cli import options
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def split_copies(word: str) -> tuple[str, int]:
     """A file's own name, or an accession such as pdb:1234, may end in a colon and digits too."""
     match = re.fullmatch(r"(.+):(-?\d+)", word, re.DOTALL)
-    if not match or match[1].lower() in ("pdb", "af") or Path(word).exists():
+    if not match or match[1].lower() in ("pdb", "af") or os.path.lexists(word):
         return word, 1
     return match[1], int(match[2])
 
@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     from jaxfit.cli.job import run_job
     from jaxfit.cli.terminal import print_table, solution_cells
 
-    result = run_job(args, assemble, list(map(split_copies, args.models)), symmetry=args.symmetry)
+    models = list(map(split_copies, args.models))
+    result = run_job(args, assemble, models, [name for name, _ in models], symmetry=args.symmetry)
     if result is None:
         return
     if group := result.details["symmetry"]:

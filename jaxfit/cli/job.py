@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,26 +13,36 @@ from jaxfit.containers import DensityMap
 from jaxfit.errors import InputError
 from jaxfit.io.checkpoint import clear_state
 from jaxfit.io.folder import check_output_folder
-from jaxfit.io.maps import read_map
-from jaxfit.io.results import Result, write_result
+from jaxfit.io.maps import read_map, read_mask
+from jaxfit.io.results import Result, refuse_to_lose_inputs, write_result
 from jaxfit.settings import Settings, require_positive
 
 AnyResult = TypeVar("AnyResult", bound=Result)
 
 
 def run_job(
-    args: argparse.Namespace, job: Callable[..., AnyResult], models: Any, **options: Any
+    args: argparse.Namespace,
+    job: Callable[..., AnyResult],
+    models: Any,
+    inputs: Sequence[str],
+    **options: Any,
 ) -> AnyResult | None:
     """Check, read, run and write. Only the first process writes, and only it gets the result."""
     settings = settings_from(args)
     Settings(**settings)
     first = devices.is_first_process()
     if first:
+        refuse_to_lose_inputs(args.directory, [args.map, args.mask, args.fixed, *inputs])
         check_output_folder(args.directory, overwrite=args.overwrite)
     monitor = TerminalMonitor(args.directory, speaks=first)
     density = open_map(args, monitor)
     try:
-        options |= {"mask": args.mask, "fixed": args.fixed, "min_plddt": args.min_plddt, "_monitor": monitor}
+        options |= {
+            "mask": open_mask(args, density),
+            "fixed": args.fixed,
+            "min_plddt": args.min_plddt,
+            "_monitor": monitor,
+        }
         result = job(density, models, args.resolution, **options, **settings)
         monitor.close_bar()
         if not first:
@@ -62,6 +72,18 @@ def open_map(args: argparse.Namespace, monitor: TerminalMonitor) -> DensityMap:
     if monitor.speaks:
         print(f"{density.name}: {describe_map(density)}, placed by {density.placed_by}", flush=True)
     return density
+
+
+def open_mask(args: argparse.Namespace, density: DensityMap) -> DensityMap | None:
+    """A mask with the map's box was made from it, so --voxel-size corrects its header too."""
+    if args.mask is None:
+        return None
+    mask = read_mask(args.mask, voxel_size=args.voxel_size)
+    return (
+        mask
+        if not args.voxel_size or mask.values_zyx.shape == density.values_zyx.shape
+        else read_mask(args.mask)
+    )
 
 
 def describe_map(density: DensityMap) -> str:

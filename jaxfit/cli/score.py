@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     options.start_runtime(args)
     from jaxfit.api.inputs import load_model
     from jaxfit.api.score import score
-    from jaxfit.cli.job import open_map, refuse_to_replace
+    from jaxfit.cli.job import open_map, open_mask, refuse_to_replace
     from jaxfit.cli.terminal import TerminalMonitor
     from jaxfit.io.models import write_model
 
@@ -35,7 +35,12 @@ def run(args: argparse.Namespace) -> None:
         refuse_to_replace(args.output, args.overwrite)
     monitor = TerminalMonitor()
     density, model = open_map(args, monitor), load_model(args.model, args.chain, args.min_plddt)
-    choices = {"mask": args.mask, "fixed": args.fixed, "_monitor": monitor, **options.settings_from(args)}
+    choices = {
+        "mask": open_mask(args, density),
+        "fixed": args.fixed,
+        "_monitor": monitor,
+        **options.settings_from(args),
+    }
     found = score(density, model, args.resolution, refine=args.move, **choices)
     if args.move:
         print(f"Moved by {found.rmsd_moved:.2f} Å RMSD, from a score of {found.start_score:.4f}.")

@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxfit.cli.job import run_job
     from jaxfit.cli.terminal import print_table, solution_cells
 
-    result = run_job(args, screen, args.models)
+    result = run_job(args, screen, args.models, args.models)
     if result is None:
         return
     best = enumerate(result.ranking[:20], 1)

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from jaxfit.cli import options
+from jaxfit.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.output.suffix.lower() in (".pdb", ".cif", ".ent"):
+        raise InputError(f"{args.output} would hold a map; end its name in .mrc")
     from jaxfit.api.simulate import simulate
     from jaxfit.cli.job import describe_map, refuse_to_replace
     from jaxfit.cli.terminal import TerminalMonitor

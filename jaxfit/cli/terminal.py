@@ -85,8 +85,12 @@ class TerminalMonitor(Monitor):
         """Write what was offered since the last time, and say whether anything is saved."""
         anything = bool(self._unsaved) or self._has_saved
         if self.output and self.speaks:
-            for key, state in self._unsaved.items():
-                save_state(self.output, key(), state)
+            try:
+                for key, state in self._unsaved.items():
+                    save_state(self.output, key(), state)
+            except InputError as error:  # there may be room again by the time the result is ready
+                self.warn(f"the state of the search is not being saved: {error}")
+                anything = self._has_saved
         # Cleared last: an interrupt in the middle of a save is followed by another save.
         self._unsaved, self._has_saved, self._saved_at = {}, anything, time.monotonic()
         return anything

@@ -48,7 +48,8 @@ class Body:
     masses: np.ndarray
     input_axes: np.ndarray  # input coordinates = input_axes @ point + input_centre_xyz
     input_centre_xyz: np.ndarray
-    own_resolution: float = 0.0  # Å; not zero for a map, which is blurred already
+    own_density: DensityMap | None = None  # of a body made from a map, in the input's frame
+    own_resolution: float = 0.0  # Å; such a body is blurred already
 
     @cached_property
     def moments(self) -> np.ndarray:
@@ -81,7 +82,13 @@ class Body:
         """The body's density in its own frame, on a grid with a voxel at the centre of mass."""
         grid = grid_around(self.points_xyz, voxel_size, margin)
         added = np.sqrt(max(resolution**2 - self.own_resolution**2, 0))
-        return point_density(self.points_xyz, self.masses, added, like=grid)
+        if self.own_density is None or voxel_size > 3 * self.own_density.voxel_size:
+            return point_density(self.points_xyz, self.masses, added, like=grid)
+        # Voxels spread on a grid of about their own spacing would make a moiré, so they are interpolated.
+        input_xyz = grid.to_xyz(np.moveaxis(np.indices(grid.values_zyx.shape), 0, -1)) @ self.input_axes.T
+        index_zyx = np.moveaxis(self.own_density.to_index_zyx(input_xyz + self.input_centre_xyz), -1, 0)
+        values = sample_on_host(self.own_density.values_zyx, index_zyx)
+        return replace(grid, values_zyx=blur(values, added * SIGMA_PER_RESOLUTION / voxel_size))
 
     def input_pose(self) -> Poses:
         return Poses(self.input_axes[None], self.input_centre_xyz[None], np.zeros(1))
@@ -97,14 +104,14 @@ class Body:
         return np.concatenate([spread, poses.centres_xyz], axis=1)
 
 
-def make_body(positions_xyz: np.ndarray, masses: np.ndarray, *, own_resolution: float = 0.0) -> Body:
+def make_body(positions_xyz: np.ndarray, masses: np.ndarray) -> Body:
     positions_xyz, masses = positions_xyz[masses > 0].astype(float), masses[masses > 0].astype(float)
     centre = masses @ positions_xyz / masses.sum()
     centred = positions_xyz - centre
     axes = np.linalg.eigh((centred.T * masses) @ centred).eigenvectors
     axes *= np.where(masses @ (centred @ axes) ** 3 < 0, -1, 1)
     axes[:, 0] = np.cross(axes[:, 1], axes[:, 2])
-    return Body(centred @ axes, masses, axes, centre, own_resolution)
+    return Body(centred @ axes, masses, axes, centre)
 
 
 def grid_around(positions_xyz: np.ndarray, voxel_size: float, margin: float) -> DensityMap:

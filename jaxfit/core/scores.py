@@ -30,9 +30,13 @@ def kernel_and_weights(
     return weights * centred / (variance + 1e-30) ** 0.5, weights
 
 
+def inverse_spread(mean: jax.Array, mean_square: jax.Array) -> jax.Array:
+    return jax.lax.rsqrt(jnp.maximum(mean_square - mean**2, VARIANCE_FLOOR))
+
+
 def ncc(product: jax.Array, mean: jax.Array, mean_square: jax.Array) -> jax.Array:
     """NCC from Σ kernel·T, Σ wT and Σ wT². Cauchy–Schwarz bounds it; the clip only absorbs rounding."""
-    return jnp.clip(product * jax.lax.rsqrt(jnp.maximum(mean_square - mean**2, VARIANCE_FLOOR)), -1, 1)
+    return jnp.clip(product * inverse_spread(mean, mean_square), -1, 1)
 
 
 def score_values(kernel: jax.Array, weights: jax.Array, values: jax.Array, *, normalised: bool) -> jax.Array:

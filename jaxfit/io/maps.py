@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -22,7 +24,7 @@ from jaxfit.io.mrc import read_mrc
 from jaxfit.io.situs import read_situs
 from jaxfit.io.streams import one_line, open_unpacked
 
-__all__ = ["WrongKindError", "checked_map", "file_kind", "read_map", "write_map"]
+__all__ = ["WrongKindError", "checked_map", "file_kind", "read_map", "read_mask", "write_map"]
 
 
 def read_map(
@@ -32,13 +34,35 @@ def read_map(
 
     `voxel_size` (Å) overrides the header; `invert` negates the density.
     """
+    return _read(source, voxel_size, partial(checked_values, invert=invert))
+
+
+def read_mask(source: str | PathLike[str] | DensityMap, *, voxel_size: float | None = None) -> DensityMap:
+    """A map whose values are weights from 0 to 1. Unlike density, they may be constant or mostly high."""
+
+    def weights(values: np.ndarray, name: str) -> tuple[np.ndarray, tuple[str, ...]]:
+        values = np.nan_to_num(np.asarray(values, np.float32), posinf=0, neginf=0)
+        return np.clip(values / max(float(values.max()), 1e-30), 0, 1), ()
+
+    if not isinstance(source, DensityMap):
+        return _read(source, voxel_size, weights)
+    check_shape(np.shape(source.values_zyx)[::-1], source.name)
+    _checked_voxel_size(source.voxel_size, f"The voxel size of {source.name}")
+    return dataclasses.replace(source, values_zyx=weights(source.values_zyx, source.name)[0])
+
+
+def _read(
+    source: str | PathLike[str],
+    voxel_size: float | None,
+    check: Callable[[np.ndarray, str], tuple[np.ndarray, tuple[str, ...]]],
+) -> DensityMap:
     if voxel_size is not None:
         voxel_size = _checked_voxel_size(voxel_size, "--voxel-size")
     # Any voxel size will do for the check: a whole download is kept even if its header needs --voxel-size.
     path, name = locate(source, "map", lambda path, name: _read_grid(path, name, 1.0))
     grid = _read_grid(path, name, voxel_size)
     try:
-        values, notes = checked_values(grid.values_zyx, name, invert=invert)
+        values, notes = check(grid.values_zyx, name)
         grid = dataclasses.replace(grid, values_zyx=values, warnings=grid.warnings + notes)
         if (size := cubic_voxel_size(grid)) is None:
             grid = resampled(grid, name)

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import platform
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -27,6 +28,7 @@ FORMAT_VERSION = 1
 TABLES = {"fit": "solutions.csv", "assemble": "bodies.csv", "screen": "ranking.csv"}
 POSE_COLUMNS = ["x", "y", "z", *(f"r{row}{column}" for row in "123" for column in "123"), "tx", "ty", "tz"]
 SOLUTION_COLUMNS = ["score", "z_score", "share_inside", "verdict", *POSE_COLUMNS]
+_OUTPUT_NAME = re.compile(r"(fit_\d+|assembly|score|map_as_read|map_flipped|view_map)\.(pdb|cif|mrc)")
 
 Result = FitResult | AssemblyResult | ScreenResult
 
@@ -70,6 +72,18 @@ def write_result(
         (folder / "run.json").write_text(
             json.dumps(record, indent=2, default=lambda x: x.item()), encoding="utf-8"
         )
+
+
+def refuse_to_lose_inputs(directory: Path, inputs: Sequence[str | None]) -> None:
+    """An input that has the name of an output would be replaced, or removed as stale, by --overwrite."""
+    folder = Path(os.path.realpath(directory))
+    for name in filter(None, inputs):
+        for path in (
+            Path(os.path.realpath(name)),
+            Path(os.path.realpath(Path(name).parent), Path(name).name),
+        ):
+            if path == folder or (path.parent == folder and _OUTPUT_NAME.fullmatch(path.name)):
+                raise InputError(f"the result would overwrite the input {name}; choose another output folder")
 
 
 def read_result(directory: str | os.PathLike[str]) -> StoredResult:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxfit import devices
 from jaxfit.core.body import Body
 from jaxfit.core.target import Target
+from jaxfit.errors import InputError
 from jaxfit.jobs.fit import fit_body
 from jaxfit.jobs.verdict import VERDICTS, significance
 from jaxfit.monitor import Monitor, digest
@@ -20,61 +21,51 @@ from jaxfit.settings import Settings
 
 GPU_THREADS = 4  # one body's preparation on the host hides behind another's search
 
-Row = tuple[str, np.ndarray]  # a body's digest, and its result as it is saved
+Row = tuple[str, np.ndarray | str]  # a body's digest, and its result as it is saved or its failure
 
 
 def screen_bodies(
     target: Target, whole: Target, bodies: Iterable[Body], settings: Settings, monitor: Monitor
-) -> Iterator[tuple[float, Solution]]:
-    """Each body's merit and best solution, in order. Only a few bodies are held at a time."""
+) -> Iterator[tuple[float, Solution] | str]:
+    """In order, each body's merit and best solution, or why it has none. Few bodies are held at a time."""
     settings = replace(settings, solutions=1)
-    key = cache(
-        lambda: digest(
-            target.density.values_zyx,
-            target.envelope.values_zyx,
-            target.mask and target.mask.values_zyx,
-            (
-                target.density.origin_xyz,
-                target.density.voxel_size,
-                target.resolution,
-                replace(settings, batch_size=None),
-            ),
-        )
-    )
+    grid = target.density.origin_xyz, target.density.voxel_size, target.resolution
+    arrays = target.density.values_zyx, target.envelope.values_zyx, target.mask and target.mask.values_zyx
+    key = cache(lambda: digest(*arrays, grid, replace(settings, batch_size=None)))
     saved = monitor.restore(key)
     rows = dict(zip(saved["bodies"].tolist(), saved["rows"], strict=True)) if saved else {}
 
     def measure(body: Body) -> Row:
         name = digest(body.points_xyz, body.masses, body.input_axes, body.input_centre_xyz)
-        if name in rows:
-            return name, rows[name]
-        (best,) = fit_body(target, body, settings, second_look=False).solutions(1, whole)
-        # Only what lies in density counts, or a large model would gain from its size alone.
-        merit = significance(np.array(best.score), body.masses.sum() * best.share_inside, target.resolution)
-        measures = [merit, best.score, best.z_score, best.share_inside, VERDICTS.index(best.verdict)]
-        return name, np.concatenate(
-            [measures, best.rotation.ravel(), best.translation_xyz, best.position_xyz]
-        )
+        try:
+            return name, rows[name] if name in rows else _fit_as_row(target, whole, body, settings)
+        except (InputError, MemoryError) as error:
+            return name, str(error) or "out of memory"
 
     # Processes must all make their calls in the same order, which threads would not keep.
     threads = GPU_THREADS if devices.on_gpu() and jax.process_count() == 1 else 1
     for name, row in _in_order(measure, bodies, threads):
+        if isinstance(row, str):
+            yield row
+            continue
         rows[name] = row
-        monitor.offer(
-            key,
-            {
-                "bodies": np.array(list(rows)),
-                "rows": np.array(list(rows.values())),
-                "done": np.array(len(rows)),
-            },
-        )
-        merit, score, z_score, share, verdict = row[:5].tolist()
-        yield (
-            merit,
-            Solution(
-                score, row[5:14].reshape(3, 3), row[14:17], row[17:20], z_score, share, VERDICTS[int(verdict)]
-            ),
-        )
+        state = {"bodies": list(rows), "rows": list(rows.values()), "done": len(rows)}
+        monitor.offer(key, {field: np.array(value) for field, value in state.items()})
+        yield _from_row(row)
+
+
+def _fit_as_row(target: Target, whole: Target, body: Body, settings: Settings) -> np.ndarray:
+    (best,) = fit_body(target, body, settings, second_look=False).solutions(1, whole)
+    # Only what lies in density counts, or a large model would gain from its size alone.
+    merit = significance(np.array(best.score), body.masses.sum() * best.share_inside, target.resolution)
+    measures = [merit, best.score, best.z_score, best.share_inside, VERDICTS.index(best.verdict)]
+    return np.concatenate([measures, best.rotation.ravel(), best.translation_xyz, best.position_xyz])
+
+
+def _from_row(row: np.ndarray) -> tuple[float, Solution]:
+    merit, score, z_score, share, verdict = row[:5].tolist()
+    pose = row[5:14].reshape(3, 3), row[14:17], row[17:20]
+    return merit, Solution(score, *pose, z_score, share, VERDICTS[int(verdict)])
 
 
 def _in_order(function: Callable[[Body], Row], bodies: Iterable[Body], threads: int) -> Iterator[Row]:

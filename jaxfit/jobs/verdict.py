@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.core.body import PROTEIN_DENSITY, Body, Poses
+from jaxfit.core.body import PROTEIN_DENSITY, Body, Poses, spread_by_weight
 from jaxfit.core.filters import cut_box
 from jaxfit.core.target import Target
 from jaxfit.core.trilinear import sample_on_host
@@ -103,8 +103,8 @@ def overlaps(body: Body, poses: Poses) -> np.ndarray:
 
 
 def shares_in_density(target: Target, body: Body, poses: Poses) -> np.ndarray:
-    """The share of the body's atoms at which the map is above its contour level."""
-    points_xyz = poses.place(body.points_xyz[:: 1 + len(body.points_xyz) // 8192])
+    """The share of the body's atoms, by mass, at which the map is above its contour level."""
+    points_xyz = poses.place(body.points_xyz[spread_by_weight(body.masses, 4096)])
     density, shares = target.density, []
     for index_zyx in density.to_index_zyx(points_xyz):
         # From a box round the pose, since sampling copies what it is given.

@@ -128,8 +128,12 @@ def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype:
     offsets_zyx = ball_offsets(problem.radius, step=level.oversampling, octant=True)
     points = devices.padded_size(offsets_zyx.shape[1], on_gpu_at_least=2048, multiple=8)
     volumes, rows, turnings = [], [], []
-    for basis, smallest in zip(bases, (512, 128), strict=False):
-        rank = devices.padded_size(basis.rank, on_gpu_at_least=smallest, multiple=32)
+    # On a GPU a search of few rotations is over in milliseconds: all such share one program.
+    floors = (768, 128) if len(rotations) <= 8192 else (64, 64)
+    for basis, smallest in zip(bases, floors, strict=False):
+        rank = devices.padded_size(
+            basis.rank, on_gpu_at_least=smallest, multiple=products.TILE_RANK if devices.on_gpu() else 32
+        )
         parities = basis.parities
         depth = max(
             round_up(int(np.bincount(parities).max())), rank // 4 if devices.on_gpu() else rank // 8 + 8

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxfit.core.scores import ncc
+from jaxfit.core.scores import inverse_spread
 
 BLOCK = 128  # rotations
 CHUNK = 8 * BLOCK  # the number of rotations must be a multiple of this
@@ -27,7 +27,8 @@ def place_in_block(packed: jax.Array) -> jax.Array:
 
 
 def _packed_scores(product: Callable[[int], jax.Array], normalised: bool, axis: int) -> jax.Array:
-    scores = ncc(product(0), product(1), product(2)) if normalised else product(0)
+    # The denominator first, so that only two tiles are in registers at a time.
+    scores = inverse_spread(product(1), product(2)) * product(0) if normalised else product(0)
     bits = jax.lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32) & -BLOCK
     places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, axis)
     return jax.lax.bitcast_convert_type(bits | places, jnp.float32).max(axis)

@@ -66,8 +66,9 @@ def scan(
         # Devices come in rotation order and a tie keeps the earlier, so their number does not matter.
         for device_scores, device_indices in zip(scores[:, flat], indices[:, flat], strict=True):
             better = device_scores > state["scores"]
-            np.copyto(state["scores"], device_scores, where=better)
+            # In this order an interrupt between the two leaves a state that the repeated round mends.
             np.copyto(state["rotation_indices"], device_indices, where=better)
+            np.copyto(state["scores"], device_scores, where=better)
         state["done"] = np.array(done)
         monitor.offer(key, state)
         monitor.advance("searching", done, len(rotations))
