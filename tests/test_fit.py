@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from map_forms import FORMS
+from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 import jaxfit
@@ -90,6 +91,27 @@ def test_boxes_cut_tight_or_through_the_molecule():
     first, last = index_zyx.min(0).astype(int), index_zyx.max(0).astype(int) + 2
     for trim in (0, 2):
         assert max(planted.errors(placed(fit(cut(planted.density(), first + trim, last - trim))))) < 1
+
+
+def test_a_hard_mask_through_the_neighbours_hardly_lowers_the_score():
+    own_xyz = planted.placed(planted.model(), 0)
+    crowd_xyz = np.concatenate([own_xyz + 26 * step for step in (np.zeros(3), *np.eye(3), *-np.eye(3))])
+    whole = simulate_density(
+        crowd_xyz, np.tile(planted.model().masses, 7), planted.RESOLUTION, planted.density()
+    )
+    distances, _ = KDTree(own_xyz).query(whole.to_xyz(np.moveaxis(np.indices(planted.SHAPE_ZYX), 0, -1)))
+    model = replace(planted.model(), positions_xyz=own_xyz)
+    zone = replace(whole, values_zyx=whole.values_zyx * (distances < 6))
+    before, after = (jaxfit.score(density, model, planted.RESOLUTION).score for density in (whole, zone))
+    assert after > 0.9 * before
+
+
+def test_a_map_zeroed_below_a_contour():
+    values = planted.density().values_zyx
+    assert (
+        max(planted.errors(placed(fit(replace(planted.density(), values_zyx=values * (values > 0.35))))))
+        < 0.6
+    )
 
 
 def test_a_filament_that_runs_out_of_the_box():

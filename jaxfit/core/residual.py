@@ -15,7 +15,7 @@ BUILT_LEVEL = 0.6  # of the built model's typical density
 def without(target: Target, positions_xyz: np.ndarray, masses: np.ndarray) -> Target:
     """Subtract the atoms' density, scaled to the map by least squares, and shrink the envelope to match."""
     voxel_size = max(target.density.voxel_size, target.resolution / 4)
-    density = resample(target.density, voxel_size, box_zyx=target.box_zyx)
+    density = resample(target.uncut, voxel_size, box_zyx=target.box_zyx)
     values = density.values_zyx - target.solvent
     sharpest = point_density(positions_xyz, masses, WIDTHS[0] * target.resolution, like=density).values_zyx
     if not sharpest.any():

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxfit.containers import DensityMap
 from jaxfit.core.body import Body, point_density, typical_density
+from jaxfit.core.cut_edges import continue_past_cut
 from jaxfit.core.filters import (
     SIGMA_PER_RESOLUTION,
     blur,
@@ -75,6 +76,11 @@ class Target:
         return np.clip(np.rint(self.density.to_index_zyx(corners_xyz)), 0, last).astype(int)
 
     @cached_property
+    def uncut(self) -> DensityMap:
+        """What is filtered and scored."""
+        return continue_past_cut(self.density, self.resolution)
+
+    @cached_property
     def contour(self) -> float:
         """A level that outlines the molecule: halfway from solvent to its typical density."""
         inside, _ = self._sample_inside(resample(self.density, self.density.voxel_size, box_zyx=self.box_zyx))
@@ -115,7 +121,7 @@ class Target:
         key = (resolution, voxel_size, settings.laplacian, settings.dtype)
         if key not in self._levels:
             sigma = SIGMA_PER_RESOLUTION * np.sqrt(max(resolution**2 - self.resolution**2, 0))
-            level = resample(self.density, voxel_size, sigma=sigma, box_zyx=self.box_zyx)
+            level = resample(self.uncut, voxel_size, sigma=sigma, box_zyx=self.box_zyx)
             values = level.values_zyx.astype(settings.dtype, copy=False)
             values = laplacian(values) if settings.laplacian else values - self.solvent
             level = DensityMap(values, voxel_size, level.origin_xyz)
