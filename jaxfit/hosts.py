@@ -28,7 +28,7 @@ def join_hosts(
     seconds = _join_seconds()
     import jax
 
-    may_use_gpus = any(name in (jax.config.jax_platforms or "gpu") for name in ("gpu", "cuda"))
+    may_use_gpus = any(name in (jax.config.values["jax_platforms"] or "gpu") for name in ("gpu", "cuda"))
     links, gpus = meet(place, visible_gpus() if may_use_gpus else [], seconds)
     peers = Peers(place.process_id, links)
 
