@@ -5,15 +5,18 @@
 Chain A of PDB 1GRU is searched, by NCC + Laplacian, in a simulated map of the GroEL 14-mer. Times are
 warm, and cover everything done for one template: its density, the choice of positions, and for lowrank
 the basis, coefficients and rescoring. What is done once for a map is left out on both sides.
+The fast engines' 20 best peaks are held to those of fft. Without a GPU, PowerFit is left out.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
+import jax
 import numpy as np
 from benchmarking import Table, timed
 
-from jaxfit import runtime
+from jaxfit import devices, runtime
 from jaxfit.containers import DensityMap
 from jaxfit.core.body import make_body, point_density
 from jaxfit.core.filters import SIGMA_PER_RESOLUTION, blur, cut_box
@@ -21,10 +24,11 @@ from jaxfit.core.rotations import icosahedral_rotations
 from jaxfit.core.target import make_target
 from jaxfit.io.models import read_model
 from jaxfit.jobs.candidates import Search, make_problem
-from jaxfit.search import engines, fft
+from jaxfit.search import engines
 from jaxfit.settings import Settings
 
 CASES = {48: (5.9, 23.5), 96: (2.5, 10.0), 128: (2.8, 23.5), 256: (1.4, 20.0)}  # side: voxel, resolution
+PEER_ROTATIONS = {48: 30720, 96: 6144, 128: 3072, 256: 384}  # about half a second of PowerFit
 PEAKS, NOISE = 20, 0.02
 
 
@@ -72,42 +76,47 @@ def peak_differences(found: Search, reference: Search) -> dict[str, float]:
     return {"peak_voxels": float(voxels.min(1).max().round(2)), "peak_score": float(differences.max())}
 
 
-def run_case(structure: Path, side: int, table: Table, *, check: bool) -> None:
+def matrix_product_rate() -> float:
+    """The machine's ceiling in operations per second, at the precision that lowrank's products use."""
+    size, dtype = (8192, "float16") if devices.on_gpu() else (2048, "float32")
+    matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    return 2 * size**3 / timed(lambda: (matrix @ matrix).block_until_ready(), 7)[0]
+
+
+def operations(search: Search) -> float:
+    """For lowrank those of its products alone, which no implementation could avoid."""
+    problem, count, details = search.problem, len(search.rotations), search.winners.details
+    if search.engine != "lowrank":
+        return engines.ENGINES[search.engine].operations(problem, count)
+    return 2 * count * problem.position_count * (details["kernel_rank"] + 2 * details["weights_rank"])
+
+
+def run_case(args: argparse.Namespace, side: int, table: Table, ceiling: float) -> None:
     voxel, resolution = CASES[side]
-    density, chain = simulated_map(structure, side), read_model(structure, chains=["A"])
-    target, settings = make_target(density, resolution), Settings(angle=5, voxel=voxel)
+    density, chain = simulated_map(args.structure, side), read_model(args.structure, chains=["A"])
+    target, settings = make_target(density, resolution), Settings(angle=args.angle, voxel=voxel)
 
     def search(engine: str, rotations: np.ndarray) -> Search:
         body = make_body(chain.positions_xyz, chain.masses)
         problem = make_problem(target, body, resolution, voxel, settings)
         return Search(body, problem, rotations, engine, engines.search(engine, problem, rotations, settings))
 
-    every = icosahedral_rotations(5.0)
-    subset = {48: 30720, 96: 6144, 128: 3072, 256: 384}[side]  # about half a second of PowerFit
-    counts = {
-        "lowrank": len(every),
-        "pruned": len(every) if side < 256 else 15360,
-        "fft": min(len(every), 4 * subset),
-    }
-    peer = reference = None
-    for engine, count in counts.items():
-        rotations = every[np.linspace(0, len(every) - 1, count).astype(int)]
-        first, _ = timed(lambda e=engine, r=rotations: search(e, r))
-        warm, found = timed(lambda e=engine, r=rotations: search(e, r), 5 if engine == "lowrank" else 1)
-        peer = peer or powerfit_rate(density, found, subset)
-        row = {"side": side, "voxel": voxel, "resolution": resolution, "engine": engine, "rotations": count}
-        row |= {"first_s": first, "warm_s": warm, "per_s": count / warm, "powerfit_per_s": peer}
-        row |= {
-            "ratio": count / warm / peer,
-            "powerfit_rotations": subset,
-            "positions": found.problem.position_count,
-        }
-        row |= {
-            "template_side": len(found.problem.cubes[0]),
-            "box_voxels": int(np.prod(fft.box_shape(found.problem))),
-        }
-        if check and count == len(every) and engine != "fft":
-            reference = reference or search("fft", every)
+    every, peer, reference = icosahedral_rotations(args.angle), None, None
+    for engine in ("fft", "pruned", "lowrank"):
+        few = every[:: 1 + len(every) // (PEER_ROTATIONS[side] if devices.on_gpu() else 512)]
+        rotations = few if args.quick and engine != "lowrank" else every
+        first, _ = timed(partial(search, engine, every if engine == "lowrank" else few))
+        warm, found = timed(partial(search, engine, rotations), 3 if engine == "lowrank" else 1)
+        row = {"side": side, "voxel": voxel, "resolution": resolution, "engine": engine}
+        row |= {"rotations": len(rotations), "positions": found.problem.position_count}
+        row |= {"template_side": len(found.problem.cubes[0]), "warm_s": warm, "per_s": len(rotations) / warm}
+        row |= {"over_floor": warm / (operations(found) / ceiling), "ceiling_per_s": ceiling}
+        row |= {"cold_s": first} if engine == "lowrank" else {}
+        if devices.on_gpu():
+            peer = peer or powerfit_rate(density, found, min(len(rotations), PEER_ROTATIONS[side]))
+            row |= {"powerfit_per_s": peer, "ratio": row["per_s"] / peer}
+        reference = reference or found
+        if not args.quick and found is not reference:
             row |= peak_differences(found, reference)
         table.add(row | found.winners.details)
 
@@ -117,14 +126,13 @@ def main() -> None:
     parser.add_argument("structure", type=Path, help="PDB 1GRU")
     parser.add_argument("-o", "--output", type=Path, default=Path("search_speed.csv"))
     parser.add_argument("--sides", type=int, nargs="+", choices=list(CASES), default=list(CASES))
-    parser.add_argument(
-        "--no-check", action="store_true", help="skip the full fft search that peaks are held to"
-    )
+    parser.add_argument("--angle", type=float, default=5.0, help="5 gives 92,160 rotations")
+    parser.add_argument("--quick", action="store_true", help="fft and pruned on a subset; no check of peaks")
     args = parser.parse_args()
     runtime.configure()
-    table = Table(args.output)
+    table, ceiling = Table(args.output), matrix_product_rate()
     for side in args.sides:
-        run_case(args.structure, side, table, check=not args.no_check)
+        run_case(args, side, table, ceiling)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,7 @@ def finish(process):
     return process.returncode, output, errors
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("engine", "refine"), [("lowrank", "gradient"), ("fft", "none"), ("pruned", "none")])
 def test_two_processes_give_the_single_device_result(inputs, start, tmp_path, engine, refine):
     settings = {"engine": engine, "refine": refine, "angle": 30, "candidates": 32, "solutions": 2}
@@ -105,6 +106,7 @@ def test_two_processes_give_the_single_device_result(inputs, start, tmp_path, en
         np.testing.assert_allclose([float(row[axis]) for axis in "xyz"], solution.position_xyz, atol=0.01)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_peer_ends_the_other(start, victim):
     processes = [start(number, "-c", EXCHANGING) for number in range(2)]
@@ -118,6 +120,7 @@ def test_a_killed_peer_ends_the_other(start, victim):
     assert f"process {victim} died" in errors or (victim == 0 and "coordination" in errors.lower())
 
 
+@pytest.mark.processes
 def test_a_peer_with_bad_input_ends_the_other_with_its_reason(inputs, start):
     processes = [start(0, *fit_words(*inputs)), start(1, *fit_words("absent.mrc", inputs[1]))]
     first, second = map(finish, processes)
@@ -126,6 +129,7 @@ def test_a_peer_with_bad_input_ends_the_other_with_its_reason(inputs, start):
     assert "absent.mrc" in first[2]
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize(("number", "words"), [(0, "process 1 did not turn up"), (1, "could not join")])
 def test_a_peer_that_never_comes_is_an_error(inputs, start, number, words):
     status, _, errors = finish(start(number, *fit_words(*inputs), JAXFIT_JOIN_SECONDS="0.2"))
@@ -133,6 +137,7 @@ def test_a_peer_that_never_comes_is_an_error(inputs, start, number, words):
     assert words in errors
 
 
+@pytest.mark.processes
 def test_a_busy_process_ends_without_waiting_for_its_next_exchange(start):
     script = """
 import socket, threading
@@ -243,6 +248,7 @@ def test_each_process_takes_its_own_gpus(seen, expected):
     assert [own_gpus(seen, number) for number in range(len(seen))] == expected
 
 
+@pytest.mark.processes
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 def test_the_scaling_study_leaves_out_what_the_machine_cannot_give(tmp_path):
     words = ["experiment=scaling", "counts=9999", "engines=fft", "rotations.fft=16", "residues=40"]
