@@ -4,9 +4,10 @@ A kernel is a pure function `kernel(shared, batch, **options)`. Every device get
 its own batch of items. Kernels never talk to each other: results meet on the hosts, in item order.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -18,6 +19,8 @@ from jaxfit.errors import InputError, PeerError
 MEMORY_SHARE = 0.25  # of what is free; XLA needs room of its own
 GPU_BATCH_BYTES = 2 << 30  # larger batches are no faster, and a small job should stay small
 CPU_BATCH_BYTES = 24 << 20  # a CPU is fastest while a batch stays in its cache
+
+_resident: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
 
 
 def on_gpu() -> bool:
@@ -54,8 +57,11 @@ def batch_size_for(item_bytes: float, count: int) -> int:
 
 
 def padded_size(size: float, *, on_gpu_at_least: int, multiple: int = 1) -> int:
-    """What to pad an axis to. Padding is dear on a CPU; on a GPU it is compiling that is dear."""
-    size = round_up(max(size, on_gpu_at_least if on_gpu() else 1))
+    """What to pad an axis to. Padding is dear on a CPU; on a GPU, until work is large, compiling is."""
+    if on_gpu():
+        size = round_up(max(size, on_gpu_at_least), per_octave=16 if size > 4 * on_gpu_at_least else 2)
+    else:
+        size = round_up(size)
     return -(-size // multiple) * multiple
 
 
@@ -63,6 +69,14 @@ def replicate(tree: Any) -> Any:
     """Put arrays on every local device, once, for use as `shared` in many calls."""
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()), ("devices",))
     return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+
+
+def resident(owner: object, key: Hashable, make: Callable[[], Any]) -> Any:
+    """`replicate(make())`, done once for each key and kept for as long as `owner` lives."""
+    kept = _resident.setdefault(owner, {})
+    if key not in kept:
+        kept[key] = replicate(make())
+    return kept[key]
 
 
 def gather(tree: Any) -> Any:

@@ -9,7 +9,7 @@ from search_cases import dense_problem
 import jaxfit
 from jaxfit.core.rotations import uniform_rotations
 from jaxfit.core.trilinear import as_volume, box_offsets, rotate_cubes
-from jaxfit.search import engines, products, texture
+from jaxfit.search import engines, exact, products, texture
 from jaxfit.settings import Settings
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +25,17 @@ def test_the_fused_kernel_agrees_with_plain_xla():
     np.testing.assert_allclose(
         jax.jit(products.block_winners_pallas)(pairs), jax.jit(products.block_winners_xla)(pairs), atol=1e-4
     )
+
+
+@pytest.mark.parametrize("score", ["cc", "ncc-laplacian"])
+def test_fused_rescoring_equals_the_reference(score):
+    settings = Settings(voxel=planted.VOXEL, score=score)
+    problem, rotations = dense_problem(settings), uniform_rotations(100)
+    reference = engines.search("fft", problem, rotations, settings)
+    scores = exact.exact_scores(
+        problem, rotations, np.arange(problem.position_count), reference.rotation_indices
+    )
+    np.testing.assert_allclose(scores, reference.scores, atol=1e-4)
 
 
 def test_the_model_of_eight_bit_weights_is_close_to_the_hardware():

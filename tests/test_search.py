@@ -12,9 +12,9 @@ from jaxfit import devices
 from jaxfit.core.rotations import icosahedral_rotations, uniform_rotations
 from jaxfit.core.scores import VARIANCE_FLOOR
 from jaxfit.jobs.candidates import Search
-from jaxfit.search import engines, products
+from jaxfit.search import engines, exact, exact_kernel, products
 from jaxfit.search.basis import make_bases
-from jaxfit.search.peaks import watershed_peaks
+from jaxfit.search.peaks import keep_apart, watershed_peaks
 from jaxfit.settings import CHOICES, Settings
 
 COARSE = Settings(voxel=3.3)
@@ -142,6 +142,33 @@ def test_the_pallas_kernel_agrees_with_plain_xla_when_interpreted():
     pairs = [[rng.uniform(0, scale, shape).astype(np.float16) for shape in both] for *both, scale in shapes]
     fused = jax.jit(partial(products.block_winners_pallas, interpret=True))(pairs)
     np.testing.assert_allclose(fused, products.block_winners_xla(pairs), atol=1e-4)
+
+
+@pytest.mark.parametrize("score", ["cc", "ncc", "ncc-laplacian"])
+def test_the_rescoring_kernel_equals_a_direct_sum_when_interpreted(score, monkeypatch):
+    pytest.importorskip(
+        "jax.experimental.pallas.triton", reason="this JAX has no Triton backend; XLA is used"
+    )
+    monkeypatch.setattr(exact, "can_fuse", lambda: True)
+    monkeypatch.setattr(exact, "FUSED_BATCH", 2)
+    monkeypatch.setattr(exact_kernel, "score_groups", partial(exact_kernel.score_groups, interpret=True))
+    problem, rotations = dense_problem(replace(COARSE, score=score)), uniform_rotations(3)
+    positions, indices = np.linspace(0, problem.position_count - 1, 12).astype(int), np.arange(12) // 10 * 2
+    expected = [
+        direct_score(problem, rotations[i], p, score) for i, p in zip(indices, positions, strict=True)
+    ]
+    np.testing.assert_allclose(
+        exact.exact_scores(problem, rotations, positions, indices), expected, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("count", [0, 5, 300, 1000])
+def test_points_kept_apart_are_those_that_a_plain_loop_keeps(count):
+    points, expected = np.random.default_rng(0).random((900, 3)), []
+    for index, point in enumerate(points):
+        if (np.linalg.norm(points[expected] - point, axis=1) >= 0.1).all():
+            expected.append(index)
+    assert keep_apart(points, 0.1, count) == expected[:count]
 
 
 def test_watershed_peaks_are_one_to_a_basin_and_keep_their_distance():

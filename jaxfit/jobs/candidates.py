@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import numpy as np
 
-from jaxfit import devices
+from jaxfit import blas, devices
 from jaxfit.core import refine
 from jaxfit.core.body import Body, Poses, join_poses, spread_by_weight
 from jaxfit.core.filters import regrid
@@ -60,8 +61,10 @@ class Search:
 
 def make_problem(target: Target, body: Body, resolution: float, voxel: float, settings: Settings) -> Problem:
     level = target.level(resolution, voxel, settings)
-    reach = regrid(target.reach(body), level.density)
-    return Problem(level, make_template(body, resolution, voxel, settings), reach >= min(1, reach.max()))
+    with blas.one_thread():
+        reach = regrid(target.reach(body), level.density)
+        template = make_template(body, resolution, voxel, settings)
+    return Problem(level, template, reach >= min(1, reach.max()))
 
 
 def run_search(target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor) -> Search:
@@ -95,7 +98,8 @@ def refine_candidates(
     size = int(np.clip(math.prod(n + 2 for n in largest), 2**21, 2**23 - 1))
     for number, level in enumerate(plan.levels, 1):
         # One size for all levels is one compiled program; only a very large level is worth its own.
-        grid = devices.replicate(refine.make_grid(target.level(*level, settings).density, at_least=size))
+        filtered = target.level(*level, settings)
+        grid = devices.resident(filtered, size, partial(refine.make_grid, filtered.density, at_least=size))
         template = make_template(body, *level, settings)
         footprint = refine.make_footprint(template, ROUGH_POINTS)
         poses = refine_poses(grid, footprint, join_poses(background, poses), ROUGH_STEPS, settings)

@@ -9,7 +9,7 @@ from functools import cache
 import jax
 import numpy as np
 
-from jaxfit import devices
+from jaxfit import blas, devices
 from jaxfit.core.body import Body
 from jaxfit.core.target import Target
 from jaxfit.errors import InputError
@@ -72,7 +72,7 @@ def _in_order(function: Callable[[Body], Row], bodies: Iterable[Body], threads: 
     if threads == 1:
         yield from map(function, bodies)
         return
-    with ThreadPoolExecutor(threads) as pool:
+    with blas.one_thread(), ThreadPoolExecutor(threads) as pool:
         running: deque[Future[Row]] = deque()
         for body in bodies:
             running.append(pool.submit(function, body))

@@ -5,6 +5,7 @@ are, exactly, radial profiles times harmonics, and the profiles come from one sm
 each degree. A rotation's coefficients then follow from Wigner's matrices: no template is ever turned.
 """
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -36,6 +37,11 @@ class Basis(NamedTuple):
     @property
     def rank(self) -> int:
         return len(self.degrees)
+
+    def runs(self) -> Iterator[tuple[slice, int]]:
+        """Where each run lies, and its degree."""
+        for start in np.flatnonzero(self.orders == -self.degrees):
+            yield slice(start, start + 2 * self.degrees[start] + 1), self.degrees[start]
 
     @property
     def parities(self) -> np.ndarray:
@@ -144,18 +150,18 @@ def octant(radius: int, step: int, max_degree: int) -> tuple[np.ndarray, np.ndar
     return offsets_zyx, tents.astype(np.float32), angular.astype(np.float32)
 
 
-def octant_volumes(basis: Basis, problem: Problem) -> np.ndarray:
-    """The basis volumes at the `octant` offsets, shape (rank, points)."""
+def octant_volumes(basis: Basis, problem: Problem) -> Iterator[tuple[slice, np.ndarray]]:
+    """Each run's volumes at the `octant` offsets, (2l + 1, points). All at once would leave the cache."""
     _, tents, angular = octant(problem.radius, problem.level.oversampling, _table_degree(basis))
-    return (basis.profiles @ tents) * angular[basis.degrees * (basis.degrees + 1) + basis.orders]
+    for run, degree in basis.runs():
+        yield run, (basis.profiles[run.start] @ tents) * angular[degree**2 : (degree + 1) ** 2]
 
 
 def make_turning(basis: Basis, padded_rank: int) -> Turning:
     matrices = harmonics.quarter_turns(_table_degree(basis))
     quarter_turn = np.zeros((padded_rank, padded_rank), np.float32)
-    for start in np.flatnonzero(basis.orders == -basis.degrees):
-        run = slice(start, start + 2 * basis.degrees[start] + 1)
-        quarter_turn[run, run] = matrices[basis.degrees[start]]
+    for run, degree in basis.runs():
+        quarter_turn[run, run] = matrices[degree]
     orders = pad_to(basis.orders, padded_rank).astype(np.int32)
     partners = np.arange(padded_rank, dtype=np.int32) - 2 * orders
     return Turning(pad_to(basis.coefficients.astype(np.float32), padded_rank), orders, partners, quarter_turn)

@@ -7,41 +7,48 @@ from jaxfit import devices
 from jaxfit.core.scores import kernel_and_weights, ncc
 from jaxfit.core.sizes import pad_to
 from jaxfit.core.trilinear import Volume, rotate_cubes, take
+from jaxfit.search import exact_kernel
 from jaxfit.search.problem import Problem, ball_offsets
+from jaxfit.search.products import can_fuse
 
 GROUP = 8  # positions that share one turned template
+FUSED_BATCH = 4096  # groups; about as many warps as a large GPU runs at once
 
 
 def exact_scores(
     problem: Problem, rotations: np.ndarray, positions: np.ndarray, rotation_indices: np.ndarray
 ) -> np.ndarray:
     """The score of each (position, rotation) pair. Pairs that share a rotation share its turned template."""
-    order = np.argsort(rotation_indices, kind="stable")
-    distinct, starts, counts = np.unique(rotation_indices[order], return_index=True, return_counts=True)
+    # One sort of packed pairs is several times as fast as a stable argsort.
+    order = np.sort(rotation_indices.astype(np.int64) << 32 | np.arange(len(positions))) & 0xFFFFFFFF
+    counts = np.bincount(rotation_indices, minlength=len(rotations))
     groups = -(-counts // GROUP)
-    slots = np.repeat(GROUP * (np.cumsum(groups) - groups) - starts, counts) + np.arange(len(order))
+    room = GROUP * groups - counts
+    slots = np.repeat(np.cumsum(room) - room, counts) + np.arange(len(order))
     grouped = np.full(GROUP * groups.sum(), problem.flat_positions[0])
     grouped[slots] = problem.flat_positions[positions[order]]
 
-    values = problem.level.density.values_zyx
-    offsets = ball_offsets(problem.radius)
-    size = devices.padded_size(offsets.shape[1], on_gpu_at_least=2**14)
+    dtype = problem.level.density.values_zyx.dtype
+    fused = dtype == np.float32 and can_fuse()
+    offsets = exact_kernel.offsets_in_bricks(problem.radius) if fused else ball_offsets(problem.radius)
+    size = devices.padded_size(offsets.shape[1], on_gpu_at_least=2**14, multiple=exact_kernel.WARP)
     # Padding points lie far outside the template, where it has no weight.
-    points = np.full((3, size), 4 * problem.radius, values.dtype)
+    points = np.full((3, size), 4 * problem.radius, dtype)
     points[:, : offsets.shape[1]] = offsets
+    unfused_batch = devices.batch_size_for(size * dtype.itemsize * 8, 1024 * jax.device_count())
     found = devices.map_items(
-        _score_groups,
-        (problem.cube_volumes, points, problem.flat_box(values), pad_to(problem.flat_offsets(offsets), size)),
-        (rotations[np.repeat(distinct, groups)].astype(values.dtype), grouped.reshape(-1, GROUP)),
-        batch_size=devices.batch_size_for(size * values.itemsize * 8, 1024 * jax.device_count()),
+        exact_kernel.score_groups if fused else score_groups,
+        (problem.cube_volumes, points, *problem.flat_maps(), pad_to(problem.flat_offsets(offsets), size)),
+        (np.repeat(rotations, groups, axis=0).astype(dtype), grouped.reshape(-1, GROUP)),
+        batch_size=FUSED_BATCH if fused else unfused_batch,
         normalised=problem.template.normalised,
     )
-    scores = np.empty(len(order), values.dtype)
+    scores = np.empty(len(order), dtype)
     scores[order] = found.ravel()[slots]
     return scores
 
 
-def _score_groups(
+def score_groups(
     shared: tuple[list[Volume], jax.Array, jax.Array, jax.Array],
     groups: tuple[jax.Array, jax.Array],
     *,

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit import devices
-from jaxfit.core.sizes import pad_to, round_up
+from jaxfit import blas, devices
+from jaxfit.core.sizes import pad_to
 from jaxfit.core.trilinear import take
 from jaxfit.monitor import Monitor
 from jaxfit.search import products
@@ -38,13 +38,14 @@ LARGEST_TABLES = 8 << 30  # bytes
 class Factors(NamedTuple):
     """Lists have one entry for the kernel's basis and, under NCC, one for the weights'."""
 
-    flat_maps: list[np.ndarray]  # the map, and its square unless that can be had by squaring
+    flat_maps: list[jax.Array]  # the map, and its square unless that can be had by squaring
     flat_offsets: np.ndarray  # (8 mirror images, points of an octant)
     volumes: list[np.ndarray]  # (8 parities, volumes, points of an octant)
     rows: list[np.ndarray]  # where each of the basis's volumes is among those
     coefficients: list[jax.Array]  # (rotations, rank)
 
 
+@blas.one_thread()
 def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor: Monitor) -> Winners:
     bases = make_bases(problem, _tolerance(settings))
     lanes, estimates, batch_size = _lane_winners(problem, bases, rotations, settings, monitor)
@@ -135,14 +136,14 @@ def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype:
             basis.rank, on_gpu_at_least=smallest, multiple=products.TILE_RANK if devices.on_gpu() else 32
         )
         parities = basis.parities
-        depth = max(
-            round_up(int(np.bincount(parities).max())), rank // 4 if devices.on_gpu() else rank // 8 + 8
-        )
+        usual = min(rank // 4, rank // 8 + 96) if devices.on_gpu() else rank // 8 + 8
+        depth = max(usual, devices.padded_size(np.bincount(parities).max(), on_gpu_at_least=16))
         row = np.empty(basis.rank, np.int32)
         for parity in range(8):
             row[parities == parity] = parity * depth + np.arange((parities == parity).sum())
         table = np.zeros((8 * depth, points), level.density.values_zyx.dtype)
-        table[row, : offsets_zyx.shape[1]] = octant_volumes(basis, problem)
+        for run, values in octant_volumes(basis, problem):
+            table[row[run], : offsets_zyx.shape[1]] = values
         volumes.append(table.reshape(8, depth, points))
         rows.append(pad_to(row, rank))
         turnings.append(make_turning(basis, rank))
@@ -151,9 +152,8 @@ def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype:
         (devices.padded_size(len(rotations), on_gpu_at_least=8192, multiple=products.CHUNK), 3, 3), np.float32
     )
     padded[: len(rotations)], padded[len(rotations) :] = rotations, rotations[-1]
-    maps = level.thinned[: len(bases)] if level.oversampling > 1 else (level.density.values_zyx,)
     return Factors(
-        [problem.flat_box(values) for values in maps],
+        problem.flat_maps(thinned=level.oversampling > 1)[: len(bases)],
         pad_to(problem.flat_offsets(MIRRORS_ZYX[:, :, None] * offsets_zyx[:, None]), points, axis=1),
         volumes,
         rows,

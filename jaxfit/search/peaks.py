@@ -26,14 +26,24 @@ def watershed_peaks(
 def keep_apart(points: np.ndarray, distance: float, count: int) -> list[int]:
     """Going down a list of points (n, dimensions), up to `count` that are not near one already kept."""
     kept: list[int] = []
-    free = np.ones(len(points), bool)
     points = points - points[:1].astype(float)
     lengths_sq = (points**2).sum(1)
-    while len(kept) < count and free.any():
-        first = int(free.argmax())
-        kept.append(first)
-        free[first] = False
-        free &= lengths_sq + lengths_sq[first] - 2 * (points @ points[first]) >= distance**2
+
+    def apart(rows: np.ndarray, columns: np.ndarray | list[int]) -> np.ndarray:
+        return (
+            lengths_sq[rows, None] + lengths_sq[columns] - 2 * points[rows] @ points[columns].T >= distance**2
+        )
+
+    # In blocks, since the count is often reached long before the end of the list.
+    for block in np.array_split(np.arange(len(points)), 1 + len(points) // 256):
+        block = block[apart(block, kept).all(1)]
+        free, pairs = np.ones(len(block), bool), apart(block, block)
+        for place, index in enumerate(block.tolist()):
+            if len(kept) == count:
+                return kept
+            if free[place]:
+                kept.append(index)
+                free &= pairs[place]
     return kept
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxfit import devices
@@ -47,7 +48,7 @@ class Problem:
 
     @cached_property
     def cube_volumes(self) -> list[Volume]:
-        return [as_volume(cube) for cube in self.cubes]
+        return devices.replicate([as_volume(cube) for cube in self.cubes])
 
     @cached_property
     def span_zyx(self) -> np.ndarray:
@@ -75,18 +76,30 @@ class Problem:
         """The engines' box, or a larger one from the same corner, out of an array on the level's grid."""
         return cut_box(values_zyx, self.span_zyx[0] - self.radius, shape or self.box_shape)
 
-    def flat_box(self, values_zyx: np.ndarray) -> np.ndarray:
-        box = self.box(values_zyx).ravel()
-        return pad_to(box, round_up(max(box.size, 2**21 if devices.on_gpu() else 2**19), per_octave=1))
+    @property
+    def _border(self) -> int:
+        """Voxels of zeros round a flat map; of few sizes, so that many templates share one copy."""
+        return round_up(max(self.radius, 16), per_octave=4)
+
+    def flat_maps(self, *, thinned: bool = False) -> list[jax.Array]:
+        """The level's map, or its thinned map and square, bordered and flat on the devices."""
+
+        def flatten() -> list[np.ndarray]:
+            maps = self.level.thinned if thinned else [self.level.density.values_zyx]
+            flats = [np.pad(values, self._border).ravel() for values in maps]
+            size = round_up(max(flats[0].size, 2**21), per_octave=1)
+            return [pad_to(flat, size) for flat in flats]
+
+        return devices.resident(self.level, ("flat", thinned, self._border), flatten)
 
     def flat_offsets(self, offsets_zyx: np.ndarray) -> np.ndarray:
-        """Offsets (3, ...) in voxels as offsets into `flat_box`."""
-        _, rows, columns = self.box_shape
+        """Offsets (3, ...) in voxels as offsets into `flat_maps`."""
+        _, rows, columns = np.add(self.allowed_zyx.shape, 2 * self._border)
         return ((offsets_zyx[0] * rows + offsets_zyx[1]) * columns + offsets_zyx[2]).astype(np.int32)
 
     @cached_property
     def flat_positions(self) -> np.ndarray:
-        return self.flat_offsets(self.positions_zyx + self.radius)
+        return self.flat_offsets(self.positions_zyx + (self.span_zyx[0] + self._border)[:, None])
 
     def centres_xyz(self, positions: np.ndarray) -> np.ndarray:
         return self.level.density.to_xyz(self.positions_zyx[:, positions].T + self.span_zyx[0])
