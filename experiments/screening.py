@@ -35,7 +35,7 @@ powerfit_many(Path(sys.argv[1]), float(sys.argv[2]), models, laplace=True, core_
 """
 
 
-def write_library(data: Path, folder: Path, *, distinct: bool) -> int:
+def write_library(data: Path, folder: Path, *, distinct: bool, every: int = 1) -> int:
     folder.mkdir()
     rng, sequences = np.random.default_rng(0), set()
     for path in sorted((data / "models").iterdir()):
@@ -47,6 +47,9 @@ def write_library(data: Path, folder: Path, *, distinct: bool) -> int:
                 model = model_from_structure(structure, chains=[chain.name])
                 name = f"{path.name.split('.')[0]}_{chain.name}.pdb"
                 write_model(model, folder / name, Rotation.random(rng=rng).as_matrix(), np.zeros(3))
+    for index, path in enumerate(sorted(folder.iterdir())):
+        if index % every:
+            path.unlink()
     return len(list(folder.iterdir()))
 
 
@@ -104,12 +107,13 @@ def main() -> None:
     parser.add_argument("judge", type=Path, metavar="FITCASES.py")
     parser.add_argument("what", choices=["ranks", "speed"])
     parser.add_argument("--distinct", action="store_true", help="keep one chain of each sequence")
+    parser.add_argument("--every", type=int, default=1, help="keep every Nth file of the library")
     parser.add_argument("-o", "--output", type=Path, required=True)
     args = parser.parse_args()
     data = args.judge.parent / "data"
     with tempfile.TemporaryDirectory() as scratch:
         ask(args.judge, "prepare", "ribo_s5", scratch)
-        count = write_library(data, Path(scratch, "library"), distinct=args.distinct)
+        count = write_library(data, Path(scratch, "library"), distinct=args.distinct, every=args.every)
         if args.what == "ranks":
             ranks(data, Path(scratch), Table(args.output))
         else:

@@ -5,7 +5,8 @@
 Chain A of PDB 1GRU is searched, by NCC + Laplacian, in a simulated map of the GroEL 14-mer. Times are
 warm, and cover everything done for one template: its density, the choice of positions, and for lowrank
 the basis, coefficients and rescoring. What is done once for a map is left out on both sides.
-The fast engines' 20 best peaks are held to those of fft. Without a GPU, PowerFit is left out.
+The slow sides (PowerFit, fft, pruned) are timed on the subset that the table states. Then lowrank's 20
+best peaks are held to those of fft, over every `--check-step`th rotation. PowerFit needs a GPU.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from jaxfit.settings import Settings
 
 CASES = {48: (5.9, 23.5), 96: (2.5, 10.0), 128: (2.8, 23.5), 256: (1.4, 20.0)}  # side: voxel, resolution
 PEER_ROTATIONS = {48: 30720, 96: 6144, 128: 3072, 256: 384}  # about half a second of PowerFit
+PEER_BATCHES = {48: (256, 1024), 96: (64, 256), 128: (32, 128), 256: (8, 32)}
 PEAKS, NOISE = 20, 0.02
 
 
@@ -44,7 +46,7 @@ def simulated_map(structure: Path, side: int) -> DensityMap:
 
 
 def powerfit_rate(density: DensityMap, search: Search, count: int) -> float:
-    """At the best of several batch sizes, on the same grid, template and rotations."""
+    """At the better of two batch sizes, on the same grid, template and rotations."""
     import cupy
     from powerfit_em.correlators.cuda import CUDABatchedCorrelator
 
@@ -54,7 +56,7 @@ def powerfit_rate(density: DensityMap, search: Search, count: int) -> float:
     )
     rotations = search.rotations[:: len(search.rotations) // count][:count].astype(np.float32)
     rates = []
-    for batch_size in (8, 32) if shape[0] > 128 else (32, 128, 512):
+    for batch_size in PEER_BATCHES[shape[0]]:
         stream = cupy.cuda.Stream()
         correlator = CUDABatchedCorrelator(
             density.values_zyx, template, rotations, mask, stream, True, batch_size
@@ -101,23 +103,23 @@ def run_case(args: argparse.Namespace, side: int, table: Table, ceiling: float) 
         problem = make_problem(target, body, resolution, voxel, settings)
         return Search(body, problem, rotations, engine, engines.search(engine, problem, rotations, settings))
 
-    every, peer, reference = icosahedral_rotations(args.angle), None, None
-    for engine in ("fft", "pruned", "lowrank"):
-        few = every[:: 1 + len(every) // (PEER_ROTATIONS[side] if devices.on_gpu() else 512)]
-        rotations = few if args.quick and engine != "lowrank" else every
-        first, _ = timed(partial(search, engine, every if engine == "lowrank" else few))
+    every, peer = icosahedral_rotations(args.angle), None
+    few = every[:: 1 + len(every) // (PEER_ROTATIONS[side] if devices.on_gpu() else 512)]
+    for engine, rotations in (("lowrank", every), ("pruned", few), ("fft", few)):
+        cold, _ = timed(partial(search, engine, rotations))
         warm, found = timed(partial(search, engine, rotations), 3 if engine == "lowrank" else 1)
         row = {"side": side, "voxel": voxel, "resolution": resolution, "engine": engine}
         row |= {"rotations": len(rotations), "positions": found.problem.position_count}
-        row |= {"template_side": len(found.problem.cubes[0]), "warm_s": warm, "per_s": len(rotations) / warm}
-        row |= {"over_floor": warm / (operations(found) / ceiling), "ceiling_per_s": ceiling}
-        row |= {"cold_s": first} if engine == "lowrank" else {}
+        row |= {"template_side": len(found.problem.cubes[0]), "cold_s": cold, "warm_s": warm}
+        row |= {"per_s": len(rotations) / warm, "ceiling_per_s": ceiling}
+        row |= {"over_floor": warm / (operations(found) / ceiling)}
         if devices.on_gpu():
             peer = peer or powerfit_rate(density, found, min(len(rotations), PEER_ROTATIONS[side]))
             row |= {"powerfit_per_s": peer, "ratio": row["per_s"] / peer}
-        reference = reference or found
-        if not args.quick and found is not reference:
-            row |= peak_differences(found, reference)
+        if engine == "lowrank" and args.check_step:
+            checked = every[:: args.check_step]
+            row |= {"checked_rotations": len(checked)}
+            row |= peak_differences(search(engine, checked), search("fft", checked))
         table.add(row | found.winners.details)
 
 
@@ -127,7 +129,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("search_speed.csv"))
     parser.add_argument("--sides", type=int, nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--angle", type=float, default=5.0, help="5 gives 92,160 rotations")
-    parser.add_argument("--quick", action="store_true", help="fft and pruned on a subset; no check of peaks")
+    parser.add_argument("--check-step", type=int, default=1, help="0 leaves out the check of peaks")
     args = parser.parse_args()
     runtime.configure()
     table, ceiling = Table(args.output), matrix_product_rate()

@@ -1,4 +1,4 @@
-"""NumPy's threads, which cost more than they save on the small matrices that a template needs."""
+"""NumPy's threads, which cost more than they save on small matrices, above all on a busy machine."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

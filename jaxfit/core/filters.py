@@ -1,9 +1,11 @@
 """Filters and resampling. Each runs once per map, so it is NumPy: a compilation would cost more."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
+from jaxfit import blas
 from jaxfit.containers import DensityMap
 from jaxfit.core.sizes import fft_size
 
@@ -30,9 +32,10 @@ def laplacian(values_zyx: np.ndarray) -> np.ndarray:
 def transform_axes(values_zyx: np.ndarray, matrices: Sequence[np.ndarray]) -> np.ndarray:
     """Multiply the z, y and x axes each by its own (new, old) matrix."""
     along_z, along_y, along_x = (matrix.astype(values_zyx.dtype) for matrix in matrices)
-    planes = (along_z @ values_zyx.reshape(len(values_zyx), -1)).reshape(-1, *values_zyx.shape[1:])
-    rows = along_y @ planes
-    return (rows.reshape(-1, rows.shape[2]) @ along_x.T).reshape(*rows.shape[:2], -1)
+    with blas.one_thread() if values_zyx.size < 2**23 else nullcontext():
+        planes = (along_z @ values_zyx.reshape(len(values_zyx), -1)).reshape(-1, *values_zyx.shape[1:])
+        rows = along_y @ planes
+        return (rows.reshape(-1, rows.shape[2]) @ along_x.T).reshape(*rows.shape[:2], -1)
 
 
 def blur(values_zyx: np.ndarray, sigma_voxels: float) -> np.ndarray:

@@ -7,7 +7,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxfit import blas, devices
+from jaxfit import devices
 from jaxfit.core import refine
 from jaxfit.core.body import Body, Poses, join_poses, spread_by_weight
 from jaxfit.core.filters import regrid
@@ -61,10 +61,8 @@ class Search:
 
 def make_problem(target: Target, body: Body, resolution: float, voxel: float, settings: Settings) -> Problem:
     level = target.level(resolution, voxel, settings)
-    with blas.one_thread():
-        reach = regrid(target.reach(body), level.density)
-        template = make_template(body, resolution, voxel, settings)
-    return Problem(level, template, reach >= min(1, reach.max()))
+    reach = regrid(target.reach(body), level.density)
+    return Problem(level, make_template(body, resolution, voxel, settings), reach >= min(1, reach.max()))
 
 
 def run_search(target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor) -> Search:
