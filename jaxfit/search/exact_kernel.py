@@ -62,10 +62,9 @@ def score_groups(
 
         zeros = [jnp.zeros(WARP, jnp.float32)] * (3 + 3 * members)
         sums = [lanes.sum() for lanes in jax.lax.fori_loop(0, offsets.shape[0] // WARP, visit, zeros)]
+        means = [total / sums[0] for total in sums]
         for member in range(members):
-            scores[member] = _score(
-                *(s / sums[0] for s in sums[1:3] + sums[3 + 3 * member :][:3]), normalised
-            )
+            scores[member] = _score(means[1:3], means[3 + 3 * member : 6 + 3 * member], normalised)
 
     side = mask.shape_zyx[0]
     steps = [(z * side + y) * side + x for z, y, x in product((0, 1), repeat=3)]
@@ -106,15 +105,9 @@ def _blend(cube: Any, corner: jax.Array, fractions: list[jax.Array], side: jax.A
     return below + fractions[0] * (above - below)
 
 
-def _score(
-    mean: jax.Array,
-    mean_square: jax.Array,
-    mean_product: jax.Array,
-    map_mean: jax.Array,
-    map_mean_square: jax.Array,
-    normalised: bool,
-) -> jax.Array:
+def _score(template_means: list[jax.Array], map_means: list[jax.Array], normalised: bool) -> jax.Array:
     """What `kernel_and_weights` does before the sums, done after them, so that one pass is enough."""
+    (mean, mean_square), (mean_product, map_mean, map_mean_square) = template_means, map_means
     if not normalised:
         return mean_product * jax.lax.rsqrt(mean_square)
     covariance = mean_product - mean * map_mean

@@ -3,6 +3,7 @@
 That only picks the winning rotations. Every score returned is then computed exactly.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -30,7 +31,7 @@ from jaxfit.search.problem import Problem, Winners, ball_offsets
 from jaxfit.settings import Settings
 
 DENSE_TOLERANCE, COARSE_TOLERANCE = 0.01, 0.05  # see make_bases
-LANES = 8  # interleaved subsets of the rotations; each names its own winner, a runner-up for rescoring
+RIVALS = 32  # rotations rescored at a position near a peak; the true best is seldom below the tenth
 RESCORING_COST = 300  # of one voxel of one pose, in operations of a matrix product
 LARGEST_TABLES = 8 << 30  # bytes
 
@@ -47,19 +48,22 @@ class Factors(NamedTuple):
 
 @blas.one_thread()
 def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor: Monitor) -> Winners:
-    bases = make_bases(problem, _tolerance(settings))
-    lanes, estimates, batch_size = _lane_winners(problem, bases, rotations, settings, monitor)
-    everywhere = np.arange(problem.position_count)
-    winners = lanes[:, 0].copy()
-    scores = exact_scores(problem, rotations, everywhere, winners)
-    error = float(np.quantile(abs(scores - estimates)[:: 1 + len(scores) // 4096], 0.99))
-
-    # Where it matters most, let the runners-up challenge the winner.
-    chosen = near_best_peaks(problem, scores)
-    rivals = exact_scores(problem, rotations, np.repeat(chosen, LANES), lanes[chosen, 1:].ravel()).reshape(
-        -1, LANES
+    dense = settings.angle is not None or settings.voxel is not None or settings.refine == "none"
+    tolerance = DENSE_TOLERANCE if dense else COARSE_TOLERANCE
+    fused = settings.precision == "single" and products.can_fuse()
+    bases = make_bases(problem, tolerance)
+    factors = devices.replicate(_factors(problem, bases, rotations, "float16" if fused else settings.dtype))
+    key = cache(lambda: problem.fingerprint(f"lowrank {tolerance}", rotations, settings))
+    batch_size = settings.batch_size or _batch_size(
+        factors, max(problem.position_count, 4096 if fused else 256)
     )
-    scores[chosen], winners[chosen] = rivals.max(1), lanes[chosen, 1 + rivals.argmax(1)]
+    winners, estimates = _estimate_winners(problem, factors, batch_size, key, monitor, fused=fused)
+    winners = np.minimum(winners, len(rotations) - 1)  # the padding repeats the last rotation
+    scores = exact_scores(problem, rotations, np.arange(problem.position_count), winners)
+    error = float(np.quantile(abs(scores - estimates)[:: 1 + len(scores) // 4096], 0.99))
+    if dense:  # otherwise refinement follows, which makes up for a neighbouring rotation
+        chosen = near_best_peaks(problem, scores)
+        scores[chosen], winners[chosen] = _best_of_rivals(problem, factors, rotations, chosen)
     ranks = dict(zip(("kernel_rank", "weights_rank"), (basis.rank for basis in bases), strict=False))
     return Winners(
         scores,
@@ -80,30 +84,27 @@ def operations(problem: Problem, rotation_count: int) -> float:
     return problem.position_count * per_position + 4 * rotation_count * rank**2
 
 
-def _tolerance(settings: Settings) -> float:
-    dense = settings.angle is not None or settings.voxel is not None or settings.refine == "none"
-    return DENSE_TOLERANCE if dense else COARSE_TOLERANCE
+def _batch_size(factors: Factors, count: int) -> int:
+    scores_held = len(factors.coefficients[0]) / products.BLOCK + 4 * products.CHUNK
+    return devices.batch_size_for(12 * factors.flat_offsets.size + 4 * scores_held, count)
 
 
-def _lane_winners(
-    problem: Problem, bases: list[Basis], rotations: np.ndarray, settings: Settings, monitor: Monitor
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """For each position the best rotation and then each lane's; and the estimate of the best score."""
-    key = cache(lambda: problem.fingerprint(f"lowrank {_tolerance(settings)}", rotations, settings))
+def _estimate_winners(
+    problem: Problem,
+    factors: Factors,
+    batch_size: int,
+    key: Callable[[], str],
+    monitor: Monitor,
+    *,
+    fused: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each position the rotation with the best estimated score, and that estimate."""
     count = problem.position_count
     state = monitor.restore(key) or {
-        "lanes": np.zeros((count, 1 + LANES), np.int32),
+        "winners": np.zeros(count, np.int32),
         "estimates": np.zeros(count, np.float32),
         "done": np.array(0),
     }
-    fused = settings.precision == "single" and products.can_fuse()
-    factors = _factors(problem, bases, rotations, "float16" if fused else settings.dtype)
-    position_bytes = 12 * factors.flat_offsets.size + 4 * (
-        len(factors.coefficients[0]) / products.BLOCK + 4 * products.CHUNK
-    )
-    batch_size = settings.batch_size or devices.batch_size_for(
-        position_bytes, max(count, 4096 if fused else 256)
-    )
     rounds = devices.stream(
         _winners_at,
         factors,
@@ -112,16 +113,29 @@ def _lane_winners(
         start=int(state["done"]),
         fused=fused,
     )
-    for done, (lanes, estimates) in rounds:
+    for done, (winners, estimates) in rounds:
         start = int(state["done"])
-        state["lanes"][start:done] = np.minimum(
-            lanes.reshape(-1, 1 + LANES)[: done - start], len(rotations) - 1
-        )
+        state["winners"][start:done] = winners.ravel()[: done - start]
         state["estimates"][start:done] = estimates.ravel()[: done - start]
         state["done"] = np.array(done)
         monitor.offer(key, state)
         monitor.advance("searching", done, count)
-    return state["lanes"], state["estimates"], batch_size
+    return state["winners"], state["estimates"]
+
+
+def _best_of_rivals(
+    problem: Problem, factors: Factors, rotations: np.ndarray, positions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best true score among the rotations with the best estimates, and its rotation."""
+    rivals = devices.map_items(
+        _rivals_at,
+        (factors, np.int32(len(rotations))),
+        problem.flat_positions[positions],
+        batch_size=128 if devices.on_gpu() else 32,
+    )[:, : len(rotations)]
+    scores = exact_scores(problem, rotations, np.repeat(positions, rivals.shape[1]), rivals.ravel())
+    scores = scores.reshape(rivals.shape)
+    return scores.max(1), rivals[np.arange(len(rivals)), scores.argmax(1)]
 
 
 def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype: str) -> Factors:
@@ -137,7 +151,7 @@ def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype:
         )
         parities = basis.parities
         usual = min(rank // 4, rank // 8 + 96) if devices.on_gpu() else rank // 8 + 8
-        depth = max(usual, devices.padded_size(np.bincount(parities).max(), on_gpu_at_least=16))
+        depth = max(usual, devices.padded_size(int(np.bincount(parities).max()), on_gpu_at_least=16))
         row = np.empty(basis.rank, np.int32)
         for parity in range(8):
             row[parities == parity] = parity * depth + np.arange((parities == parity).sum())
@@ -162,18 +176,17 @@ def _factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype:
 
 
 def _coefficients(turnings: list[Turning], rotations: jax.Array, *, dtype: str) -> list[jax.Array]:
-    by_lane = rotations.reshape(-1, LANES, 3, 3).swapaxes(0, 1)
+    def of_part(part: jax.Array) -> list[jax.Array]:
+        return [turned_coefficients(turning, part).astype(dtype) for turning in turnings]
 
-    def of_lane(lane: jax.Array) -> list[jax.Array]:
-        return [turned_coefficients(turning, lane).astype(dtype) for turning in turnings]
+    # In parts, to bound the memory that the intermediates take.
+    return [
+        found.reshape(len(rotations), -1) for found in jax.lax.map(of_part, rotations.reshape(8, -1, 3, 3))
+    ]
 
-    return [part.reshape(len(rotations), -1) for part in jax.lax.map(of_lane, by_lane)]
 
-
-def _winners_at(factors: Factors, flat_positions: jax.Array, *, fused: bool) -> tuple[jax.Array, jax.Array]:
-    count = len(flat_positions)
-    if fused:
-        flat_positions = jnp.pad(flat_positions, (0, -count % products.TILE_POSITIONS), mode="edge")
+def _pairs(factors: Factors, flat_positions: jax.Array) -> products.Pairs:
+    """The coefficients of each sum, with its basis correlated with the map at the positions."""
     patches = [
         [take(flat, mirror[:, None] + flat_positions) for mirror in factors.flat_offsets]
         for flat in factors.flat_maps
@@ -184,19 +197,27 @@ def _winners_at(factors: Factors, flat_positions: jax.Array, *, fused: bool) -> 
         return factors.coefficients[basis], features.astype(factors.coefficients[basis].dtype)
 
     folded = _split_by_parity(patches[0])
-    pairs = [pair(0, folded)]
-    if len(factors.volumes) > 1:
-        squares = patches[1] if len(patches) > 1 else [patch**2 for patch in patches[0]]
-        pairs += [pair(1, folded), pair(1, _split_by_parity(squares))]
-    blocks = products.block_winners_pallas(pairs) if fused else products.block_winners_xla(pairs)
+    if len(factors.volumes) == 1:
+        return [pair(0, folded)]
+    squares = patches[1] if len(patches) > 1 else [patch**2 for patch in patches[0]]
+    return [pair(0, folded), pair(1, folded), pair(1, _split_by_parity(squares))]
 
-    blocks = blocks[:, :count].reshape(LANES, -1, count)
-    best = blocks.max(1)
-    lanes = (blocks.argmax(1) * products.BLOCK + products.place_in_block(best)) * LANES + jnp.arange(LANES)[
-        :, None
-    ]
-    overall = jnp.take_along_axis(lanes, best.argmax(0)[None], axis=0)
-    return jnp.concatenate([overall, lanes]).T.astype(jnp.int32), best.max(0)
+
+def _winners_at(factors: Factors, flat_positions: jax.Array, *, fused: bool) -> tuple[jax.Array, jax.Array]:
+    count = len(flat_positions)
+    if fused:
+        padded = jnp.pad(flat_positions, (0, -count % products.TILE_POSITIONS), mode="edge")
+        blocks = products.block_winners_pallas(_pairs(factors, padded))[:, :count]
+    else:
+        blocks = products.block_winners_xla(_pairs(factors, flat_positions))
+    best = blocks.max(0)
+    return blocks.argmax(0).astype(jnp.int32) * products.BLOCK + products.place_in_block(best), best
+
+
+def _rivals_at(shared: tuple[Factors, jax.Array], flat_positions: jax.Array) -> jax.Array:
+    factors, rotation_count = shared
+    scores = products.all_scores(_pairs(factors, flat_positions)).T
+    return jax.lax.top_k(jnp.where(jnp.arange(scores.shape[1]) < rotation_count, scores, -jnp.inf), RIVALS)[1]
 
 
 def _split_by_parity(mirrored: list[jax.Array]) -> jax.Array:

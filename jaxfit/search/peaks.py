@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxfit.search.problem import Problem, ball_offsets
 
-POLISHED_PEAKS, POLISHED_DEPTH = 48, 0.03
+POLISHED_PEAKS, POLISHED_DEPTH = 64, 0.03
 
 
 def watershed_peaks(

@@ -26,26 +26,30 @@ def place_in_block(packed: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(packed, jnp.int32) & (BLOCK - 1)
 
 
-def _packed_scores(product: Callable[[int], jax.Array], normalised: bool, axis: int) -> jax.Array:
+def _scores(product: Callable[[int], jax.Array], normalised: bool) -> jax.Array:
     # The denominator first, so that only two tiles are in registers at a time.
-    scores = inverse_spread(product(1), product(2)) * product(0) if normalised else product(0)
+    return inverse_spread(product(1), product(2)) * product(0) if normalised else product(0)
+
+
+def _packed_maxima(scores: jax.Array) -> jax.Array:
+    """The best along axis 1, which is a block."""
     bits = jax.lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32) & -BLOCK
-    places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, axis)
-    return jax.lax.bitcast_convert_type(bits | places, jnp.float32).max(axis)
+    places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+    return jax.lax.bitcast_convert_type(bits | places, jnp.float32).max(1)
+
+
+def all_scores(pairs: Pairs) -> jax.Array:
+    """Shape (rotations, positions)."""
+    wide = jnp.promote_types(pairs[0][1].dtype, jnp.float32)
+    return _scores(lambda index: jnp.dot(*pairs[index], preferred_element_type=wide), len(pairs) == 3)
 
 
 def block_winners_xla(pairs: Pairs) -> jax.Array:
     positions = pairs[0][1].shape[1]
 
-    def chunk_winners(coefficients: list[jax.Array]) -> jax.Array:
-        def product(index: int) -> jax.Array:
-            features = pairs[index][1]
-            wide = jnp.promote_types(features.dtype, jnp.float32)
-            return jnp.dot(coefficients[index], features, preferred_element_type=wide).reshape(
-                -1, BLOCK, positions
-            )
-
-        return _packed_scores(product, len(pairs) == 3, axis=1)
+    def chunk_winners(parts: list[jax.Array]) -> jax.Array:
+        scores = all_scores([(part, features) for part, (_, features) in zip(parts, pairs, strict=True)])
+        return _packed_maxima(scores.reshape(-1, BLOCK, positions))
 
     chunks = [coefficients.reshape(-1, CHUNK, coefficients.shape[1]) for coefficients, _ in pairs]
     return jax.lax.map(chunk_winners, chunks).reshape(-1, positions)
@@ -83,7 +87,7 @@ def block_winners_pallas(pairs: Pairs, *, interpret: bool = False) -> jax.Array:
             zeros = jnp.zeros((TILE_POSITIONS, BLOCK), jnp.float32)
             return jax.lax.fori_loop(0, coefficients.shape[1] // TILE_RANK, add, zeros)
 
-        refs[-1][...] = _packed_scores(product, len(pairs) == 3, axis=1)
+        refs[-1][...] = _packed_maxima(_scores(product, len(pairs) == 3))
 
     blocks, positions = len(pairs[0][0]) // BLOCK, pairs[0][1].shape[1]
     operands, specs = [], []
