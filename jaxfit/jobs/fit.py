@@ -16,8 +16,11 @@ from jaxfit.results import Solution
 from jaxfit.search import lowrank
 from jaxfit.settings import Settings
 
-SHARPENING = 2**0.5
-SECOND_LOOK_OPERATIONS = 1e12  # of the first search; the second then takes about a minute on two cores
+SHARPENINGS = (2**0.5, 2.0)  # of the searches that may follow the first
+# The most operations of a search that a finer one may follow, which on two cores then takes about one
+# minute or a few. The second holds once a confident fit has shown that there is something to find.
+AFFORDABLE_WITHOUT_A_FIT, AFFORDABLE_WITH_A_FIT = 1e12, 4e12
+LEADERS, FORESEEN = 64, 0.5  # how many of the search's best poses; within how many radii of gyration
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +44,12 @@ class Fit:
             self.evidence.z_scores[best],
             self.evidence.verdicts()[best],
         )
+
+    def was_foreseen(self) -> bool:
+        """Whether the search itself rated the best fit well. If that was luck, copies may be missing."""
+        body = self.search.body
+        apart = body.pose_coordinates(self.search.candidates(LEADERS)) - body.pose_coordinates(self.poses)[0]
+        return bool(np.linalg.norm(apart, axis=1).min() < FORESEEN * body.gyration_radius)
 
     def describe(self) -> dict[str, Any]:
         """What was chosen and measured on the way."""
@@ -79,15 +88,23 @@ def fit_body(
     *,
     second_look: bool = True,
 ) -> Fit:
-    """Where a search coarser than the map finds nothing to be confident of, a finer one follows."""
+    """Where a search coarser than the map does not settle the matter, finer ones follow."""
     monitor = monitor or Monitor()
-    found = _fit_with(target, body, make_plan(target, body, settings), settings, monitor)
+    found = last = _fit_with(target, body, make_plan(target, body, settings), settings, monitor)
     automatic = settings.angle is None and settings.voxel is None and settings.refine != "none"
-    if second_look and automatic and "confident" not in found.evidence.verdicts():
-        finer = make_plan(target, body, settings, sharpening=SHARPENING)
-        cost = lowrank.operations(found.search.problem, len(found.search.rotations))
-        if finer.resolution < found.plan.resolution and cost < SECOND_LOOK_OPERATIONS:
-            return max(_fit_with(target, body, finer, settings, monitor), found, key=best_score)
+    for sharpening in SHARPENINGS if second_look and automatic else ():
+        cost = lowrank.operations(last.search.problem, len(last.search.rotations))
+        confident = "confident" in last.evidence.verdicts()
+        if confident and last.was_foreseen():
+            break
+        if cost > (AFFORDABLE_WITH_A_FIT if confident else AFFORDABLE_WITHOUT_A_FIT):
+            break
+        finer = make_plan(target, body, settings, sharpening=sharpening)
+        if finer.resolution >= last.plan.resolution:
+            break
+        last = _fit_with(target, body, finer, settings, monitor)
+        if best_score(last) > 0.99 * best_score(found):  # with the same best fit, it has more of the others
+            found = last
     return found
 
 
