@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import gemmi
@@ -35,7 +36,7 @@ powerfit_many(Path(sys.argv[1]), float(sys.argv[2]), models, laplace=True, core_
 """
 
 
-def write_library(data: Path, folder: Path, *, distinct: bool, every: int = 1) -> int:
+def write_library(data: Path, folder: Path, *, distinct: bool) -> int:
     folder.mkdir()
     rng, sequences = np.random.default_rng(0), set()
     for path in sorted((data / "models").iterdir()):
@@ -47,9 +48,6 @@ def write_library(data: Path, folder: Path, *, distinct: bool, every: int = 1) -
                 model = model_from_structure(structure, chains=[chain.name])
                 name = f"{path.name.split('.')[0]}_{chain.name}.pdb"
                 write_model(model, folder / name, Rotation.random(rng=rng).as_matrix(), np.zeros(3))
-    for index, path in enumerate(sorted(folder.iterdir())):
-        if index % every:
-            path.unlink()
     return len(list(folder.iterdir()))
 
 
@@ -89,7 +87,7 @@ def ranks(data: Path, scratch: Path, table: Table) -> None:
     print(sum(row["rank"] == 1 for row in table.rows), "of", len(table.rows), "rank first")
 
 
-def speed(scratch: Path, count: int, table: Table) -> None:
+def speed(scratch: Path, count: int, limit: float, table: Table) -> None:
     inputs = [str(scratch / "map.mrc"), str(RESOLUTION), str(scratch / "library")]
     ours = [sys.executable, "-m", "jaxfit", "screen", *inputs, "-d", str(scratch / "out"), "--overwrite"]
     commands = {
@@ -98,8 +96,14 @@ def speed(scratch: Path, count: int, table: Table) -> None:
         "powerfit_many": [sys.executable, "-c", POWERFIT_MANY, *inputs],
     }
     for name, command in commands.items():
-        seconds, _ = timed(lambda words=command: subprocess.run(words, stdout=subprocess.DEVNULL, check=True))
-        table.add({"program": name, "models": count, "seconds": seconds, "models_per_s": count / seconds})
+        row = {"program": name, "models": count}
+        try:
+            seconds, _ = timed(
+                partial(subprocess.run, command, stdout=subprocess.DEVNULL, check=True, timeout=limit)
+            )
+            table.add(row | {"seconds": seconds, "models_per_s": count / seconds})
+        except subprocess.TimeoutExpired:
+            table.add(row | {"seconds": limit, "note": "stopped here, unfinished"})
 
 
 def main() -> None:
@@ -107,17 +111,17 @@ def main() -> None:
     parser.add_argument("judge", type=Path, metavar="FITCASES.py")
     parser.add_argument("what", choices=["ranks", "speed"])
     parser.add_argument("--distinct", action="store_true", help="keep one chain of each sequence")
-    parser.add_argument("--every", type=int, default=1, help="keep every Nth file of the library")
+    parser.add_argument("--limit", type=float, default=3600, help="seconds after which a program is stopped")
     parser.add_argument("-o", "--output", type=Path, required=True)
     args = parser.parse_args()
     data = args.judge.parent / "data"
     with tempfile.TemporaryDirectory() as scratch:
         ask(args.judge, "prepare", "ribo_s5", scratch)
-        count = write_library(data, Path(scratch, "library"), distinct=args.distinct, every=args.every)
+        count = write_library(data, Path(scratch, "library"), distinct=args.distinct)
         if args.what == "ranks":
             ranks(data, Path(scratch), Table(args.output))
         else:
-            speed(Path(scratch), count, Table(args.output))
+            speed(Path(scratch), count, args.limit, Table(args.output))
 
 
 if __name__ == "__main__":
