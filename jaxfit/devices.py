@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxfit import hosts
 from jaxfit.core.sizes import round_down_to_power_of_two, round_up
-from jaxfit.errors import InputError, PeerError
+from jaxfit.errors import InputError, PeerError, is_out_of_memory
 
 MEMORY_SHARE = 0.25  # of what is free; XLA needs room of its own
 GPU_BATCH_BYTES = 2 << 30  # larger batches are no faster, and a small job should stay small
@@ -143,7 +143,7 @@ def stream(
             running = launch(stop) if stop < count else None
             outputs = jax.device_get(current)
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             outputs = None
         if not gather(np.array(outputs is not None)).all():
@@ -168,7 +168,3 @@ def map_items(kernel: Callable[..., Any], shared: Any, items: Any, *, batch_size
 
 def _devices_by_process() -> list[Any]:
     return sorted(jax.devices(), key=lambda device: device.process_index)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()

@@ -11,3 +11,8 @@ class InputWarning(UserWarning):
 
 class PeerError(RuntimeError):
     """Another process of the job failed, died or never turned up."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """JAX has no class of error for it."""
+    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()

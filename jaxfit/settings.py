@@ -65,6 +65,11 @@ class Settings:
         return self.score.endswith("laplacian")
 
     @property
+    def dense(self) -> bool:
+        """Whether the search's own grid was asked for, rather than being a step towards refinement."""
+        return self.angle is not None or self.voxel is not None or self.refine == "none"
+
+    @property
     def dtype(self) -> str:
         return "float64" if self.precision == "double" else "float32"
 

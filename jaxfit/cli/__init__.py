@@ -15,7 +15,7 @@ from importlib import import_module
 from typing import NoReturn
 
 import jaxfit
-from jaxfit.errors import InputError, PeerError
+from jaxfit.errors import InputError, PeerError, is_out_of_memory
 
 COMMANDS = {
     "fit": "find where a model lies in a map",
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MemoryError as error:
         return _fail(f"out of memory: {error or 'use a smaller map, or a larger --voxel'}", 1)
     except RuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        if not is_out_of_memory(error):
             raise
         return _fail("the device is out of memory; free some, or make the job coarser or smaller", 1)
     except KeyboardInterrupt as stop:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxfit.containers import DensityMap
-from jaxfit.core.filters import blur
+from jaxfit.core.filters import blur, over_neighbours
 
 FLAT_SHARE = 0.05  # of all voxels, at exactly one value
 HARD_STEP = 0.25  # at the cut, relative to the RMS of the density that is left
@@ -34,9 +34,7 @@ def continue_past_cut(density: DensityMap, resolution: float) -> DensityMap:
         return density  # zeroed below a contour: that edge is the molecule's own outline
 
     kept = density.values_zyx != flat
-    interior = np.pad(kept, 1, mode="edge")
-    for _ in range(3):
-        interior = np.moveaxis(interior[:-2] & interior[1:-1] & interior[2:], 0, 2)
+    interior = over_neighbours(np.logical_and, np.pad(kept, 1, mode="edge"))
     rim = (kept & ~interior).astype(np.float32)
     sigma = REACH * resolution / density.voxel_size
     nearness = blur(rim, sigma)

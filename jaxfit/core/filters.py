@@ -29,6 +29,15 @@ def laplacian(values_zyx: np.ndarray) -> np.ndarray:
     return result
 
 
+def over_neighbours(combine: np.ufunc, bordered_zyx: np.ndarray) -> np.ndarray:
+    """Each voxel combined with its 26 neighbours, for all but the outermost layer."""
+    for _ in range(3):
+        bordered_zyx = np.moveaxis(
+            combine(combine(bordered_zyx[:-2], bordered_zyx[2:]), bordered_zyx[1:-1]), 0, 2
+        )
+    return bordered_zyx
+
+
 def transform_axes(values_zyx: np.ndarray, matrices: Sequence[np.ndarray]) -> np.ndarray:
     """Multiply the z, y and x axes each by its own (new, old) matrix."""
     along_z, along_y, along_x = (matrix.astype(values_zyx.dtype) for matrix in matrices)

@@ -91,8 +91,7 @@ def fit_body(
     """Where a search coarser than the map does not settle the matter, finer ones follow."""
     monitor = monitor or Monitor()
     found = last = _fit_with(target, body, make_plan(target, body, settings), settings, monitor)
-    automatic = settings.angle is None and settings.voxel is None and settings.refine != "none"
-    for sharpening in SHARPENINGS if second_look and automatic else ():
+    for sharpening in SHARPENINGS if second_look and not settings.dense else ():
         cost = lowrank.operations(last.search.problem, len(last.search.rotations))
         confident = "confident" in last.evidence.verdicts()
         if confident and last.was_foreseen():

@@ -140,19 +140,19 @@ def _principal_components(
 
 
 @lru_cache(maxsize=16)
-def octant(radius: int, step: int, max_degree: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """An eighth of the ball: offsets, the matrix that interpolates profiles there, and the harmonics."""
+def _octant(radius: int, step: int, max_degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """In an eighth of the ball: the matrix that interpolates profiles, and the harmonics."""
     offsets_zyx, radii = ball_offsets(radius, step=step, octant=True), _shell_radii(radius, step)
     tents = np.maximum(0, 1 - abs(np.linalg.norm(offsets_zyx, axis=0) - radii[:, None]) / radii[1])
     tents *= step**3 / 2.0 ** (offsets_zyx == 0).sum(0)  # a point on a mirror plane is read twice
     angular = harmonics.harmonics(offsets_zyx[::-1].T, max_degree)
     angular[1:, 0] = 0  # the centre has no direction
-    return offsets_zyx, tents.astype(np.float32), angular.astype(np.float32)
+    return tents.astype(np.float32), angular.astype(np.float32)
 
 
 def octant_volumes(basis: Basis, problem: Problem) -> Iterator[tuple[slice, np.ndarray]]:
-    """Each run's volumes at the `octant` offsets, (2l + 1, points). All at once would leave the cache."""
-    _, tents, angular = octant(problem.radius, problem.level.oversampling, _table_degree(basis))
+    """Each run's volumes in an eighth of the ball, (2l + 1, points). All at once would leave the cache."""
+    tents, angular = _octant(problem.radius, problem.level.oversampling, _table_degree(basis))
     for run, degree in basis.runs():
         yield run, (basis.profiles[run.start] @ tents) * angular[degree**2 : (degree + 1) ** 2]
 

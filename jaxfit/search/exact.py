@@ -35,12 +35,14 @@ def exact_scores(
     # Padding points lie far outside the template, where it has no weight.
     points = np.full((3, size), 4 * problem.radius, dtype)
     points[:, : offsets.shape[1]] = offsets
-    unfused_batch = devices.batch_size_for(size * dtype.itemsize * 8, 1024 * jax.device_count())
+    batch_size = (
+        FUSED_BATCH if fused else devices.batch_size_for(size * dtype.itemsize * 8, 1024 * jax.device_count())
+    )
     found = devices.map_items(
-        exact_kernel.score_groups if fused else score_groups,
+        exact_kernel.score_groups if fused else _score_groups,
         (problem.cube_volumes, points, *problem.flat_maps(), pad_to(problem.flat_offsets(offsets), size)),
         (np.repeat(rotations, groups, axis=0).astype(dtype), grouped.reshape(-1, GROUP)),
-        batch_size=FUSED_BATCH if fused else unfused_batch,
+        batch_size=batch_size,
         normalised=problem.template.normalised,
     )
     scores = np.empty(len(order), dtype)
@@ -48,7 +50,7 @@ def exact_scores(
     return scores
 
 
-def score_groups(
+def _score_groups(
     shared: tuple[list[Volume], jax.Array, jax.Array, jax.Array],
     groups: tuple[jax.Array, jax.Array],
     *,

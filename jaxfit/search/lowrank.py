@@ -13,9 +13,7 @@ import numpy as np
 from jaxfit import blas, devices
 from jaxfit.monitor import Monitor
 from jaxfit.search import products
-from jaxfit.search.basis import (
-    make_bases,
-)
+from jaxfit.search.basis import make_bases
 from jaxfit.search.exact import exact_scores
 from jaxfit.search.factors import Factors, make_factors, pairs_at
 from jaxfit.search.peaks import near_best_peaks
@@ -30,8 +28,7 @@ LARGEST_TABLES = 8 << 30  # bytes
 
 @blas.one_thread()
 def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor: Monitor) -> Winners:
-    dense = settings.angle is not None or settings.voxel is not None or settings.refine == "none"
-    tolerance = DENSE_TOLERANCE if dense else COARSE_TOLERANCE
+    tolerance = DENSE_TOLERANCE if settings.dense else COARSE_TOLERANCE
     fused = settings.precision == "single" and products.can_fuse()
     bases = make_bases(problem, tolerance)
     factors = devices.replicate(
@@ -45,7 +42,7 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
     winners = np.minimum(winners, len(rotations) - 1)  # the padding repeats the last rotation
     scores = exact_scores(problem, rotations, np.arange(problem.position_count), winners)
     error = float(np.quantile(abs(scores - estimates)[:: 1 + len(scores) // 4096], 0.99))
-    if dense:  # otherwise refinement follows, which makes up for a neighbouring rotation
+    if settings.dense:  # otherwise refinement follows, which makes up for a neighbouring rotation
         chosen = near_best_peaks(problem, scores)
         scores[chosen], winners[chosen] = _best_of_rivals(problem, factors, rotations, chosen)
     ranks = dict(zip(("kernel_rank", "weights_rank"), (basis.rank for basis in bases), strict=False))

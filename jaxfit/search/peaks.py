@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxfit.core.filters import over_neighbours
 from jaxfit.search.problem import Problem, ball_offsets
 
 POLISHED_PEAKS, POLISHED_DEPTH = 64, 0.03
@@ -14,11 +15,9 @@ def watershed_peaks(
 
     A basin's deepest point is a voxel that none of its 26 neighbours beats, so no flooding is needed.
     """
-    highest = np.full(np.add(problem.span_allowed_zyx.shape, 2), -np.inf, scores.dtype)
-    highest[1:-1, 1:-1, 1:-1][problem.span_allowed_zyx] = scores
-    for _ in range(3):
-        highest = np.moveaxis(np.maximum(np.maximum(highest[:-2], highest[2:]), highest[1:-1]), 0, 2)
-    summits = np.flatnonzero(scores >= highest[problem.span_allowed_zyx])
+    bordered = np.full(np.add(problem.span_allowed_zyx.shape, 2), -np.inf, scores.dtype)
+    bordered[1:-1, 1:-1, 1:-1][problem.span_allowed_zyx] = scores
+    summits = np.flatnonzero(scores >= over_neighbours(np.maximum, bordered)[problem.span_allowed_zyx])
     summits = summits[np.argsort(-scores[summits], kind="stable")]
     return summits[keep_apart(problem.positions_zyx[:, summits].T, separation_voxels, count)]
 

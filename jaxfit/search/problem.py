@@ -68,13 +68,9 @@ class Problem:
     def position_count(self) -> int:
         return self.positions_zyx.shape[1]
 
-    @property
-    def box_shape(self) -> tuple[int, ...]:
-        return tuple(size + 2 * self.radius for size in self.span_allowed_zyx.shape)
-
-    def box(self, values_zyx: np.ndarray, shape: tuple[int, ...] | None = None) -> np.ndarray:
-        """The engines' box, or a larger one from the same corner, out of an array on the level's grid."""
-        return cut_box(values_zyx, self.span_zyx[0] - self.radius, shape or self.box_shape)
+    def box(self, values_zyx: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """Out of an array on the level's grid, a box that starts one radius before the span."""
+        return cut_box(values_zyx, self.span_zyx[0] - self.radius, shape)
 
     @property
     def _border(self) -> int:
