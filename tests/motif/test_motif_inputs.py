@@ -83,7 +83,7 @@ def test_a_markov_background_conditions_on_known_letters_only(tmp_path):
         ("", "", "", "is empty"),
         (">a\n>b\n", "", "", "no sequence letters"),
         ("ACGT\n", "", "", "before any '>name' line"),
-        (gzip.compress(PLAIN.encode())[:-9], "", "", "damaged or truncated"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-9], "", "", "damaged or truncated"),
         (PLAIN.replace("NN", "N?"), "", "", "'?' at position 10"),
         (PROTEINS, "--dna", "", "not a DNA letter"),
         (PLAIN, "-protein", "", "not protein"),
