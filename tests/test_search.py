@@ -12,7 +12,7 @@ from jaxfit import devices
 from jaxfit.core.rotations import icosahedral_rotations, uniform_rotations
 from jaxfit.core.scores import VARIANCE_FLOOR
 from jaxfit.jobs.candidates import Search
-from jaxfit.search import engines, exact, exact_kernel, products
+from jaxfit.search import engines, exact, exact_kernel, lowrank, products
 from jaxfit.search.basis import make_bases
 from jaxfit.search.peaks import keep_apart, watershed_peaks
 from jaxfit.settings import CHOICES, Settings
@@ -189,3 +189,12 @@ def test_auto_takes_lowrank_for_many_rotations_and_a_transform_for_few():
     assert engines.choose_engine(problem, 92_160, Settings()) == "lowrank"
     assert engines.choose_engine(problem, 4, Settings()) != "lowrank"
     assert engines.choose_engine(problem, 92_160, Settings(rotation="texture-model")) != "lowrank"
+
+
+@pytest.mark.parametrize(("score", "fits"), [("cc", True), ("cc-laplacian", False)])
+def test_auto_goes_by_the_measured_rank_where_the_guess_rules_lowrank_out(monkeypatch, score, fits):
+    monkeypatch.setattr(lowrank, "LARGEST_TABLES", 4 * 92_160 * 80)  # room for a rank of about 80
+    settings = Settings(voxel=planted.VOXEL, score=score)
+    problem = dense_problem(settings)
+    assert lowrank.operations(problem, 92_160) == np.inf
+    assert (engines.choose_engine(problem, 92_160, settings) == "lowrank") == fits

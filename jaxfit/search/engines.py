@@ -16,9 +16,12 @@ def choose_engine(problem: Problem, rotation_count: int, settings: Settings) -> 
     if settings.engine != "auto":
         return settings.engine
     names = [name for name in ENGINES if name != "lowrank" or settings.rotation == "trilinear"]
-    return min(
-        names, key=lambda name: OPERATION_COST[name] * ENGINES[name].operations(problem, rotation_count)
-    )
+    costs = {name: OPERATION_COST[name] * ENGINES[name].operations(problem, rotation_count) for name in names}
+    if costs.get("lowrank", 0) > min(costs.values()):
+        # The guess is for the Laplacian; a score without it can need a hundredth of that rank.
+        rank = lowrank.measured_rank(problem, settings)
+        costs["lowrank"] = OPERATION_COST["lowrank"] * lowrank.operations(problem, rotation_count, rank=rank)
+    return min(costs, key=costs.__getitem__)
 
 
 def search(

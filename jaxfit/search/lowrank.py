@@ -28,7 +28,7 @@ LARGEST_TABLES = 8 << 30  # bytes
 
 @blas.one_thread()
 def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor: Monitor) -> Winners:
-    tolerance = DENSE_TOLERANCE if settings.dense else COARSE_TOLERANCE
+    tolerance = _tolerance(settings)
     fused = settings.precision == "single" and products.can_fuse()
     bases = make_bases(problem, tolerance)
     factors = devices.replicate(
@@ -53,16 +53,26 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
     )
 
 
-def operations(problem: Problem, rotation_count: int) -> float:
-    """An estimate from the template's size alone; infinite if the tables would not fit in memory."""
+def operations(problem: Problem, rotation_count: int, *, rank: float | None = None) -> float:
+    """Without `rank`, from the template's size alone; infinite if the tables would not fit in memory."""
     radius_in_waves = problem.radius * problem.level.density.voxel_size / problem.level.resolution
-    rank = 100 + 15 * radius_in_waves**3  # fitted to the ranks of protein templates
+    rank = rank or 100 + 15 * radius_in_waves**3  # fitted to protein templates under the Laplacian
     ball = 4.2 * problem.radius**3
     octant = ball / 8 / problem.level.oversampling**3
     if 4 * rank * (rank + octant + rotation_count) > LARGEST_TABLES:
         return np.inf
     per_position = 2 * rank * (rotation_count + octant) + RESCORING_COST * ball
     return problem.position_count * per_position + 4 * rotation_count * rank**2
+
+
+@blas.one_thread()
+def measured_rank(problem: Problem, settings: Settings) -> int:
+    """Over all products: the weights' basis is in two."""
+    return sum(uses * basis.rank for uses, basis in enumerate(make_bases(problem, _tolerance(settings)), 1))
+
+
+def _tolerance(settings: Settings) -> float:
+    return DENSE_TOLERANCE if settings.dense else COARSE_TOLERANCE
 
 
 def _batch_size(factors: Factors, count: int) -> int:
