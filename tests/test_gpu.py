@@ -8,6 +8,7 @@ from search_cases import dense_problem
 
 import jaxfit
 from jaxfit.core.rotations import uniform_rotations
+from jaxfit.core.texture_model import sample_like_texture
 from jaxfit.core.trilinear import as_volume, box_offsets, rotate_cubes
 from jaxfit.search import engines, exact, products, texture
 from jaxfit.settings import Settings
@@ -44,9 +45,10 @@ def test_the_model_of_eight_bit_weights_is_close_to_the_hardware():
     textures = texture.Textures([cube])
     (hardware,) = jax.jit(texture.rotate_cubes, static_argnums=2)(textures.handles, rotations, len(cube))
     (exact,) = rotate_cubes([as_volume(cube)], rotations, offsets)
-    (modelled,) = rotate_cubes([as_volume(cube)], rotations, offsets, rounding=texture.round_like_hardware)
+    (modelled,) = rotate_cubes([as_volume(cube)], rotations, offsets, sampler=sample_like_texture)
     assert abs(hardware - exact).max() < 0.01
-    assert np.std(hardware - modelled) < np.std(hardware - exact)
+    # The rest are points that the last bit of a coordinate moves into the next 256th.
+    assert (abs(hardware - modelled) < 1e-6).mean() > 0.99
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit.core import harmonics
 from jaxfit.core.rotations import rotation_from_vector, rotation_set
+from jaxfit.core.texture_model import sample_like_texture
 from jaxfit.core.trilinear import as_volume, box_offsets, rotate_cubes, sample_on_host
 
 
@@ -48,6 +49,23 @@ def test_trilinear_rotation_agrees_with_scipy():
         rotate_cubes([as_volume(cube)], rotation[None], offsets)[0][0], expected, atol=1e-5
     )
     np.testing.assert_allclose(sample_on_host(cube, index_zyx), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("place_zyx", "weights"),  # both in 256ths
+    [
+        ([217, 163, 130], [7, 7, 12, 13, 39, 40, 68, 70]),
+        ([134, 96, 79], [53, 24, 31, 14, 58, 26, 35, 15]),
+        ([12, 21, 96], [140, 84, 12, 8, 6, 5, 1, 0]),
+        ([128, 7, 237], [9, 116, 0, 3, 9, 116, 0, 3]),
+        ([225.9375, 80.875, 124.375], [10, 10, 5, 5, 80, 75, 37, 34]),
+        ([239.5, 72.125, 255.625], [0, 12, 0, 4, 0, 173, 0, 67]),  # rounds into the next cell
+    ],
+)
+def test_the_texture_model_gives_the_corner_weights_read_off_an_h100(place_zyx, weights):
+    index_zyx = np.float32(place_zyx) / 256
+    corners = np.eye(8, dtype=np.float32).reshape(8, 2, 2, 2)
+    assert [256 * sample_like_texture(as_volume(corner), index_zyx) for corner in corners] == weights
 
 
 def test_harmonics_are_orthonormal_under_the_quadrature():

@@ -13,8 +13,6 @@ from jaxfit.containers import DensityMap
 from jaxfit.core.rotations import apply_matrix
 from jaxfit.core.sizes import round_up
 
-Rounding = Callable[[jax.Array], jax.Array] | None
-
 
 class Volume(NamedTuple):
     """A volume whose shape is data, so that one compiled program serves many shapes."""
@@ -22,6 +20,9 @@ class Volume(NamedTuple):
     flat: jax.Array | np.ndarray
     shape_zyx: jax.Array | np.ndarray
     start: jax.Array | None = None  # where it begins, if `flat` holds several
+
+
+Sampler = Callable[[Volume, jax.Array], jax.Array]
 
 
 def as_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> Volume:
@@ -33,20 +34,23 @@ def as_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> Volume:
     return Volume(flat, shape)
 
 
-def sample(volume: Volume, index_zyx: jax.Array, *, rounding: Rounding = None) -> jax.Array:
-    """Values at fractional indices (3, ...) of the array that `as_volume` packed; zero outside it.
-
-    `rounding` is applied to the interpolation weights, to model hardware that has few bits for them.
-    """
+def locate(volume: Volume, index_zyx: jax.Array) -> tuple[jax.Array, list[jax.Array], tuple]:
+    """For each point its cell's first corner in `flat` and its fractions along z, y, x; and the strides."""
     corner, fractions = jnp.zeros(index_zyx.shape[1:], jnp.int32), []
     for axis in range(3):
         size = lax.index_in_dim(volume.shape_zyx, axis, keepdims=False)
         index = jnp.clip(lax.index_in_dim(index_zyx, axis, keepdims=False) + 1, 0, size - 1)
         low = jnp.minimum(index.astype(jnp.int32), size - 2)
         corner = corner * size + low
-        fractions.append(rounding(index - low) if rounding else index - low)
+        fractions.append(index - low)
     _, rows, columns = volume.shape_zyx
     strides = rows * columns, columns, np.int32(1)
+    return corner if volume.start is None else corner + volume.start, fractions, strides
+
+
+def sample(volume: Volume, index_zyx: jax.Array) -> jax.Array:
+    """Values at fractional indices (3, ...) of the array that `as_volume` packed; zero outside it."""
+    corner, fractions, strides = locate(volume, index_zyx)
 
     # In lax: every run traces this several times, and jnp's operators are slow to trace.
     def blend(start: jax.Array, axis: int) -> jax.Array:
@@ -55,7 +59,7 @@ def sample(volume: Volume, index_zyx: jax.Array, *, rounding: Rounding = None) -
         below, above = blend(start, axis + 1), blend(lax.add(start, strides[axis]), axis + 1)
         return lax.add(below, lax.mul(fractions[axis].astype(below.dtype), lax.sub(above, below)))
 
-    return blend(corner if volume.start is None else corner + volume.start, 0)
+    return blend(corner, 0)
 
 
 def take(flat: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:
@@ -67,26 +71,21 @@ def take(flat: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:
 
 
 def rotate(
-    cube: Volume,
-    rotation: jax.Array,
-    offsets_zyx: jax.Array,
-    *,
-    rounding: Rounding = None,
+    cube: Volume, rotation: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
 ) -> jax.Array:
     """A cube turned by `rotation` about its centre, read at offsets (3, n) from that centre."""
     inverse_zyx = rotation.T[::-1, ::-1]
     centre = (cube.shape_zyx[0] - 3).astype(rotation.dtype) / 2
-    return sample(cube, apply_matrix(inverse_zyx, offsets_zyx) + centre, rounding=rounding)
+    return sampler(cube, apply_matrix(inverse_zyx, offsets_zyx) + centre)
 
 
-@partial(jax.jit, static_argnames="rounding")
+@partial(jax.jit, static_argnames="sampler")
 def rotate_cubes(
-    cubes: Sequence[Volume], rotations: jax.Array, offsets_zyx: jax.Array, *, rounding: Rounding = None
+    cubes: Sequence[Volume], rotations: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
 ) -> list[jax.Array]:
     """Each cube under each of a batch of rotations: one (rotations, offsets) array a cube."""
     turned = [
-        jax.vmap(partial(rotate, cube, offsets_zyx=offsets_zyx, rounding=rounding))(rotations)
-        for cube in cubes
+        jax.vmap(partial(rotate, cube, offsets_zyx=offsets_zyx, sampler=sampler))(rotations) for cube in cubes
     ]
     return lax.optimization_barrier(turned)  # or XLA interpolates anew for each use of the result
 

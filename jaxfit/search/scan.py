@@ -14,7 +14,8 @@ import numpy as np
 from jaxfit import devices
 from jaxfit.core.scores import kernel_and_weights, ncc
 from jaxfit.core.sizes import round_up
-from jaxfit.core.trilinear import box_offsets, rotate_cubes
+from jaxfit.core.texture_model import sample_like_texture
+from jaxfit.core.trilinear import box_offsets, rotate_cubes, sample
 from jaxfit.monitor import Monitor
 from jaxfit.search import texture
 from jaxfit.search.problem import Problem, Winners
@@ -94,8 +95,8 @@ def _best_of_round(
     def turn(batch: jax.Array) -> Sequence[jax.Array]:
         if method == "texture":
             return texture.rotate_cubes(cubes, batch, cube_shape[0])
-        rounding = texture.round_like_hardware if method == "texture-model" else None
-        return rotate_cubes(cubes, batch, jnp.asarray(offsets), rounding=rounding)
+        sampler = sample_like_texture if method == "texture-model" else sample
+        return rotate_cubes(cubes, batch, jnp.asarray(offsets), sampler=sampler)
 
     def score(template: jax.Array, mask: jax.Array) -> jax.Array:
         kernel, weights = kernel_and_weights(template * ball, mask * ball, normalised=normalised)

@@ -33,11 +33,6 @@ extern "C" __global__ void rotate(
 """
 
 
-def round_like_hardware(fraction: jax.Array) -> jax.Array:
-    """Texture units keep eight bits of each interpolation weight. Pure JAX, so it runs anywhere."""
-    return jnp.floor(fraction * 256 + 0.5) / 256
-
-
 def require_cupy() -> Any:
     if not devices.on_gpu():
         raise InputError(

@@ -14,7 +14,8 @@ from jaxfit.core.body import Body, point_density
 from jaxfit.core.kabsch import assembly_rmsd
 from jaxfit.core.rotations import uniform_rotations
 from jaxfit.core.target import make_target
-from jaxfit.core.trilinear import as_volume, box_offsets, rotate_cubes, sample_on_host
+from jaxfit.core.texture_model import sample_like_texture
+from jaxfit.core.trilinear import as_volume, box_offsets, rotate_cubes, sample, sample_on_host
 from jaxfit.errors import InputError
 from jaxfit.search import texture
 from jaxfit.studies.options import Options
@@ -34,6 +35,7 @@ SHOWN = [
     "rms_error",
     "max_error_from_model",
     "rms_error_from_model",
+    "share_as_modelled",
     "stage",
     "rmsd_A",
     "pose_change_A",
@@ -84,8 +86,8 @@ def _rotator(cube: np.ndarray, method: str) -> tuple[Callable[[], jax.Array], np
         # The closure keeps `textures`, and so its handles, alive.
         return lambda: turn(textures.handles, batch, len(cube))[0], rotations
     volume, offsets = jax.device_put((as_volume(cube), box_offsets(cube.shape).astype(np.float32)), device)
-    rounding = texture.round_like_hardware if method == "texture-model" else None
-    return lambda: rotate_cubes([volume], batch, offsets, rounding=rounding)[0], rotations
+    sampler = sample_like_texture if method == "texture-model" else sample
+    return lambda: rotate_cubes([volume], batch, offsets, sampler=sampler)[0], rotations
 
 
 def _time_rotation(cube: np.ndarray, method: str, repeats: int) -> Row:
@@ -103,13 +105,11 @@ def _time_rotation(cube: np.ndarray, method: str, repeats: int) -> Row:
     exact = sample_on_host(cube.astype(float), rotations[-1].T[::-1, ::-1] @ offsets_zyx + centre)
     row = {"rotations_per_s": round(len(rotations) / min(seconds), 1), **_errors(found - exact, "")}
     if method == "texture":
-        (modelled,) = rotate_cubes(
-            [as_volume(cube)],
-            rotations[-1:],
-            offsets_zyx.astype(np.float32),
-            rounding=texture.round_like_hardware,
-        )
-        row |= _errors(found - np.asarray(modelled)[0], "_from_model")
+        offsets = offsets_zyx.astype(np.float32)
+        (modelled,) = rotate_cubes([as_volume(cube)], rotations[-1:], offsets, sampler=sample_like_texture)
+        gaps = found - np.asarray(modelled)[0]
+        same = abs(gaps) <= 1e-5 * found  # as far as float32 can tell
+        row |= _errors(gaps, "_from_model") | {"share_as_modelled": float(same.mean(where=found > 0.01))}
     return row
 
 
