@@ -12,6 +12,7 @@ import numpy as np
 import planted
 import psutil
 import pytest
+from matplotlib.figure import Figure
 
 import jaxfit
 from jaxfit import run
@@ -20,7 +21,7 @@ from jaxfit.hosts import own_gpus
 from jaxfit.launchers import Place, find_place, first_node
 from jaxfit.peers import Peers
 from jaxfit.rendezvous import meet
-from jaxfit.studies.scaling import cores_by_preference
+from jaxfit.studies.scaling import cores_by_preference, report
 
 HANG_SECONDS = 240  # only a hang takes this long
 SRUN = {
@@ -265,3 +266,12 @@ def test_second_hardware_threads_are_used_last(tmp_path, monkeypatch):
         (folder := tmp_path / f"cpu{core}/topology").mkdir(parents=True)
         (folder / "thread_siblings_list").write_text(siblings)
     assert cores_by_preference(tmp_path) == ([0, 2, 1, 3], 2)
+
+
+def test_the_scaling_figure_holds_the_highest_point_of_either_panel():
+    same = {"engine": "fft", "rotations": 16, "cpu_seconds": 6, "sent_mb": 0, "mean_score": 0.5}
+    times = [("none", 1, 6), ("devices", 2, 4), ("processes", 2, 2)]
+    figure = Figure()
+    summary = report([same | {"spread": s, "count": n, "seconds": t} for s, n, t in times], figure)
+    assert [row["efficiency"] for row in summary] == [1, 0.75, 1, 1.5]
+    assert figure.axes[1].get_ylim()[1] > 3

@@ -182,9 +182,10 @@ def report(rows: list[Row], figure: Figure) -> list[Row]:
             words += f"\nleft out for lack of cores: {', '.join(map(str, column(left_out, 'count')))}"
         if shared := [row for row in rows if (row.get("physical_cores") or np.inf) < row["count"]]:
             words += f"\nbeyond {shared[0]['physical_cores']}, they share physical cores"
-        axes.set(xlabel=words, xticks=counts, ylim=(0, None))
+        axes.set(xlabel=words, xticks=counts)
         axes.legend(loc="upper left")
-    figure.axes[0].set_ylabel("speed-up of a warm search over one core")
+    # Last, since a limit stops the shared axis from growing with the other panel.
+    figure.axes[0].set(ylabel="speed-up of a warm search over one core", ylim=(0, None))
     return summary
 
 
