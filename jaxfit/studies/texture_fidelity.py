@@ -21,7 +21,7 @@ from jaxfit.search import texture
 from jaxfit.studies.options import Options
 from jaxfit.studies.placement import STAGES, place_copies
 from jaxfit.studies.ring import Ring, describe_sampling, load_ring
-from jaxfit.studies.study import Row, Study, grid, hardware, say, select
+from jaxfit.studies.study import Row, Study, grid, hardware, levels, say, select
 from jaxfit.studies.style import draw_bars, draw_by_size
 
 VOXELS_PER_RESOLUTION = 4  # of the rotated cubes, at every size
@@ -142,15 +142,16 @@ def report(rows: list[Row], figure: Figure) -> list[Row]:
     turns, searches = select(rows, part="rotation"), select(rows, part="search")
     figure.set_size_inches(14, 5)
     speed, error, fits = figure.subplots(1, 3)
+    turns.sort(key=lambda row: row["method"] == "gpu")  # last, so that the others have the bars' colours
     draw_by_size(speed, turns, lines="method", height="rotations_per_s")
     speed.set(title="Speed", ylabel="rotations per second")
     draw_by_size(error, turns, lines="method", height="max_error")
-    if measured := sorted(select(turns, method="texture"), key=lambda row: row["size"]):
-        sizes, gaps = ([row[key] for row in measured] for key in ("size", "max_error_from_model"))
-        error.plot(sizes, gaps, "k--", label="texture against texture-model")
-        error.legend(fontsize="small")
-    error.set(title="Largest error against float64 trilinear", ylabel="share of the peak density")
+    title = "Largest error against float64 trilinear"
+    if shares := levels(turns, "share_as_modelled"):
+        title += f"\ntexture equals its model at {min(shares):.2%} of voxels"
+    error.set(title=title, ylabel="share of the peak density")
     error.yaxis.set_major_formatter("{x:.0e}")
+    measured = select(turns, method="texture")
     caption = f"{rows[0]['hardware']}{'' if measured else '; texture hardware was not measured'}"
     if searches:
         bars = [row | {"stage": STAGES[row["stage"]]} for row in searches]
