@@ -18,7 +18,7 @@ config:
   study: groel
   size: paper
   structure: 1gru.pdb.gz
-  map: null
+  map: simulated_groes_stand-in_for_EMD-1046.mrc
   resolution: 23.5
   simulated:
     box: 128
@@ -50,8 +50,9 @@ config:
   - cc-laplacian
   - cc
 inputs:
-  label: PDB 1GRU in a simulated map (stand-in for EMD-1046)
+  label: PDB 1GRU in simulated_groes_stand-in_for_EMD-1046.mrc
   atoms: 329ae9f122720972
+  map: df35a14aaec9546d
 devices:
   platform: gpu
   kind: NVIDIA H100 80GB HBM3

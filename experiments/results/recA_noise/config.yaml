@@ -4,7 +4,7 @@ config:
   solutions: 10
   score: ncc-laplacian
   core_weighted: false
-  angle: 15
+  angle: 5
   voxel: null
   rotation_set: icosahedral
   engine: auto
@@ -16,17 +16,25 @@ config:
   hand: given
   name: recA_noise
   study: recA_noise
-  size: default
-  structure: null
+  size: paper
+  structure: synthetic
   chains: null
   subunit: null
   stand_in_residues: 300
   map_voxel: 1
-  coarsest_voxel: 5
+  coarsest_voxel: 2
   resolutions:
-  - 40
+  - 50
+  - 46
+  - 42
+  - 38
+  - 34
   - 30
-  - 20
+  - 26
+  - 22
+  - 18
+  - 14
+  - 10
   scores:
   - cc
   - cc-laplacian
@@ -34,14 +42,16 @@ config:
   - ncc-laplacian
   broken_rmsd: 10
   snrs:
+  - 10
   - 1
+  - 0.1
   - 0.01
   seed: 0
 inputs:
   label: synthetic hexamer (stand-in for PDB 2REC)
   atoms: bf4363b2492d47a7
 devices:
-  platform: cpu
-  kind: cpu
-  count: 2
+  platform: gpu
+  kind: NVIDIA H100 80GB HBM3
+  count: 1
   processes: 1

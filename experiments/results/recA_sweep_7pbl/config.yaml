@@ -4,7 +4,7 @@ config:
   solutions: 10
   score: ncc-laplacian
   core_weighted: false
-  angle: 15
+  angle: 5
   voxel: null
   rotation_set: icosahedral
   engine: auto
@@ -16,19 +16,61 @@ config:
   hand: given
   name: recA_sweep
   study: recA_sweep
-  size: default
+  size: paper
   structure: 7pbl.pdb.gz
   chains: A-F
   subunit: B
   stand_in_residues: 300
   map_voxel: 1
-  coarsest_voxel: 5
+  coarsest_voxel: 2
   resolutions:
   - 50
+  - 49
+  - 48
+  - 47
+  - 46
+  - 45
+  - 44
+  - 43
+  - 42
+  - 41
   - 40
+  - 39
+  - 38
+  - 37
+  - 36
+  - 35
+  - 34
+  - 33
+  - 32
+  - 31
   - 30
+  - 29
+  - 28
+  - 27
+  - 26
+  - 25
+  - 24
+  - 23
+  - 22
+  - 21
   - 20
+  - 19
+  - 18
+  - 17
+  - 16
+  - 15
+  - 14
+  - 13
+  - 12
+  - 11
   - 10
+  - 9
+  - 8
+  - 7
+  - 6
+  - 5
+  - 4
   scores:
   - cc
   - cc-laplacian
@@ -39,7 +81,7 @@ inputs:
   label: 7pbl.pdb.gz (stand-in for PDB 2REC), chains A,B,C,D,E,F
   atoms: 64d2b1eeb2d39784
 devices:
-  platform: cpu
-  kind: cpu
-  count: 2
+  platform: gpu
+  kind: NVIDIA H100 80GB HBM3
+  count: 1
   processes: 1

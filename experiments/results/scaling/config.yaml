@@ -5,7 +5,7 @@ config:
   score: ncc-laplacian
   core_weighted: false
   angle: null
-  voxel: null
+  voxel: 2.8
   rotation_set: uniform
   engine: auto
   rotation: trilinear
@@ -26,16 +26,16 @@ config:
   - fft
   - lowrank
   rotations:
-    fft: 1024
-    pruned: 2048
-    lowrank: 46080
+    fft: 512
+    pruned: 1024
+    lowrank: 92160
   residues: 300
   resolution: 15
   least_seconds: 0.8
 inputs:
-  label: a subunit in the synthetic hexamer at 15 Å, on 2 CPU cores
+  label: a subunit in the synthetic hexamer at 15 Å, on 16 CPU cores
 devices:
   platform: cpu
   kind: cpu
-  count: 2
+  count: 16
   processes: 1

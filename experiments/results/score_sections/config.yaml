@@ -4,7 +4,7 @@ config:
   solutions: 10
   score: ncc-laplacian
   core_weighted: false
-  angle: 15
+  angle: 5
   voxel: null
   rotation_set: icosahedral
   engine: auto
@@ -16,13 +16,13 @@ config:
   hand: given
   name: score_sections
   study: score_sections
-  size: default
-  structure: null
+  size: paper
+  structure: synthetic
   chains: null
   subunit: null
   stand_in_residues: 300
   map_voxel: 1
-  coarsest_voxel: 3
+  coarsest_voxel: 1
   resolution: 15
   scores:
   - cc
@@ -33,7 +33,7 @@ inputs:
   label: synthetic hexamer (stand-in for PDB 2REC)
   atoms: bf4363b2492d47a7
 devices:
-  platform: cpu
-  kind: cpu
-  count: 2
+  platform: gpu
+  kind: NVIDIA H100 80GB HBM3
+  count: 1
   processes: 1

@@ -4,7 +4,7 @@ config:
   solutions: 10
   score: ncc-laplacian
   core_weighted: false
-  angle: 20
+  angle: 5
   voxel: null
   rotation_set: icosahedral
   engine: pruned
@@ -16,26 +16,27 @@ config:
   hand: given
   name: texture_fidelity
   study: texture_fidelity
-  size: default
-  structure: null
+  size: paper
+  structure: synthetic
   chains: null
   subunit: null
   stand_in_residues: 300
   map_voxel: 1
-  coarsest_voxel: 5
+  coarsest_voxel: 3
   sizes:
-  - 16
   - 32
   - 64
+  - 128
+  - 256
   repeats: 5
   resolution: 15
 inputs:
   label: synthetic hexamer (stand-in for PDB 2REC)
   atoms: bf4363b2492d47a7
-  hardware: 2 × cpu
-  methods: cpu texture-model
+  hardware: 1 × NVIDIA H100 80GB HBM3
+  methods: cpu texture-model gpu texture
 devices:
-  platform: cpu
-  kind: cpu
-  count: 2
+  platform: gpu
+  kind: NVIDIA H100 80GB HBM3
+  count: 1
   processes: 1

@@ -4,8 +4,8 @@ config:
   solutions: 10
   score: ncc-laplacian
   core_weighted: false
-  angle: 12
-  voxel: 7.5
+  angle: 5
+  voxel: 2.8
   rotation_set: icosahedral
   engine: auto
   rotation: trilinear
@@ -16,7 +16,7 @@ config:
   hand: given
   name: throughput
   study: throughput
-  size: default
+  size: paper
   structure: 1gru.pdb.gz
   map: null
   resolution: 23.5
@@ -34,9 +34,9 @@ config:
   - lowrank
   seconds: 0.5
   sizes:
-  - 32
-  - 48
   - 64
+  - 128
+  - 256
   precisions:
   - single
   - double
@@ -48,9 +48,9 @@ config:
 inputs:
   label: PDB 1GRU in a simulated map (stand-in for EMD-1046)
   atoms: 329ae9f122720972
-  hardware: 2 × cpu
+  hardware: 1 × NVIDIA H100 80GB HBM3
 devices:
-  platform: cpu
-  kind: cpu
-  count: 2
+  platform: gpu
+  kind: NVIDIA H100 80GB HBM3
+  count: 1
   processes: 1

@@ -1,0 +1,41 @@
+format_version: 1
+jaxfit_version: 0.1.0
+config:
+  solutions: 10
+  score: ncc-laplacian
+  core_weighted: false
+  angle: null
+  voxel: null
+  rotation_set: uniform
+  engine: auto
+  rotation: trilinear
+  refine: gradient
+  candidates: 256
+  precision: single
+  batch_size: null
+  hand: given
+  name: scaling
+  study: scaling
+  size: default
+  counts:
+  - 1
+  - 2
+  - 4
+  - 8
+  engines:
+  - fft
+  - lowrank
+  rotations:
+    fft: 256
+    pruned: 512
+    lowrank: 8192
+  residues: 300
+  resolution: 15
+  least_seconds: 0.8
+inputs:
+  label: a subunit in the synthetic hexamer at 15 Å, on 16 CPU cores
+devices:
+  platform: cpu
+  kind: cpu
+  count: 16
+  processes: 1
