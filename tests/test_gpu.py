@@ -47,6 +47,7 @@ def test_the_model_of_eight_bit_weights_is_close_to_the_hardware():
     (exact,) = rotate_cubes([as_volume(cube)], rotations, offsets)
     (modelled,) = rotate_cubes([as_volume(cube)], rotations, offsets, sampler=sample_like_texture)
     assert abs(hardware - exact).max() < 0.01
+    assert np.std(hardware - modelled) < np.std(hardware - exact)
     # The rest are points that the last bit of a coordinate moves into the next 256th.
     assert (abs(hardware - modelled) < 1e-6).mean() > 0.99
 

@@ -68,7 +68,8 @@ def operations(problem: Problem, rotation_count: int, *, rank: float | None = No
 @blas.one_thread()
 def measured_rank(problem: Problem, settings: Settings) -> int:
     """Over all products: the weights' basis is in two."""
-    return sum(uses * basis.rank for uses, basis in enumerate(make_bases(problem, _tolerance(settings)), 1))
+    kernel, *weights = (basis.rank for basis in make_bases(problem, _tolerance(settings)))
+    return kernel + 2 * sum(weights)
 
 
 def _tolerance(settings: Settings) -> float:

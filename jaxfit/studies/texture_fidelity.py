@@ -151,8 +151,7 @@ def report(rows: list[Row], figure: Figure) -> list[Row]:
         title += f"\ntexture equals its model at {min(shares):.2%} of voxels"
     error.set(title=title, ylabel="share of the peak density")
     error.yaxis.set_major_formatter("{x:.0e}")
-    measured = select(turns, method="texture")
-    caption = f"{rows[0]['hardware']}{'' if measured else '; texture hardware was not measured'}"
+    caption = f"{rows[0]['hardware']}{'' if shares else '; texture hardware was not measured'}"
     if searches:
         bars = [row | {"stage": STAGES[row["stage"]]} for row in searches]
         draw_bars(fits, bars, groups="stage", bars="method", height="rmsd_A")
