@@ -186,6 +186,9 @@ def report(rows: list[Row], figure: Figure) -> list[Row]:
         axes.legend(loc="upper left")
     # Last, since a limit stops the shared axis from growing with the other panel.
     figure.axes[0].set(ylabel="speed-up of a warm search over one core", ylim=(0, None))
+    figure.supxlabel(
+        "Stand-ins: a synthetic structure, and CPU cores for the paper's GPUs", fontsize="medium"
+    )
     return summary
 
 
