@@ -1,0 +1,68 @@
+"""How `stored.tar.xz` was made: in a checkout of jaxfit 0.1.0 (b1d8109), with this folder copied in,
+
+    PYTHONPATH=.:tests JAXFIT_OFFLINE=1 python tests/released/write_stored.py
+
+The archive stands for what users have on their disks, so later code must never write it again.
+"""
+
+import contextlib
+import gzip
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+import gemmi
+from released import runs
+from scipy.spatial.transform import Rotation
+
+import jaxfit
+from jaxfit import cli, run
+from jaxfit.studies.synthetic import synthetic_chain, synthetic_hexamer
+
+
+def write_inputs():
+    """A map of two copies of one chain, so that a third copy stays unplaced."""
+    Path("library").mkdir()
+    for seed, name in enumerate("abc"):
+        synthetic_chain(30, seed=seed).write_minimal_pdb(f"library/{name}.pdb")
+    Path("library/notes.txt").write_text("Not a model.\n")
+    shutil.copy("library/a.pdb", "model.pdb")
+    synthetic_hexamer(20).write_minimal_pdb("ring.pdb")
+
+    pair = gemmi.read_structure("model.pdb")
+    second = pair[0].clone()
+    turn = gemmi.Mat33(Rotation.from_rotvec([0.4, -1.1, 0.7]).as_matrix().tolist())
+    second.transform_pos_and_adp(gemmi.Transform(turn, gemmi.Vec3(26, 3, -2)))
+    second[0].name = "B"
+    pair[0].add_chain(second[0])
+    density = jaxfit.simulate(pair, 8, voxel_size=2.5)
+    rounded = (density.values_zyx * 256).round() / 256  # packs well
+    jaxfit.write_map(jaxfit.DensityMap(rounded, density.voxel_size, density.origin_xyz), "map.mrc")
+    Path("map.mrc.gz").write_bytes(gzip.compress(Path("map.mrc").read_bytes(), mtime=0))
+    Path("map.mrc").unlink()
+
+
+def write_folders():
+    for job, words in runs.RESULTS.items():
+        assert cli.main([*words, "-d", f"results/{job}"]) == 0
+    assert run.main([*runs.STUDY, "only=1"]) == 0
+    for name, words in runs.INTERRUPTED.items():
+        runs.interrupt(words, f"interrupted/{name}")
+    Path("interrupted/arithmetic.txt").write_text(runs.arithmetic())
+
+
+def anonymous(member):
+    member.uid = member.gid = member.mtime = 0
+    member.uname = member.gname = ""
+    return member
+
+
+if __name__ == "__main__":
+    assert jaxfit.__version__ == "0.1.0"
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        write_inputs()
+        write_folders()
+        with tarfile.open(runs.ARCHIVE, "x:xz") as archive:
+            for path in sorted(Path().iterdir()):
+                archive.add(path, filter=anonymous)
