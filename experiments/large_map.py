@@ -19,8 +19,8 @@ from benchmarking import Table
 from scipy.spatial.transform import Rotation
 
 import jaxfit
-from jaxfit.core.body import simulate_density
-from jaxfit.io.models import write_model
+from jaxfit.maps.simulation import simulate_density
+from jaxfit.models.writing import write_model
 
 SIDE, RESOLUTION, NOISE = 400, 3.0, 0.05
 CENTRES_XYZ = np.array([[110, 110, 110], [290, 290, 110], [290, 110, 290], [110, 290, 290]])

@@ -22,7 +22,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import xlogy
 
-from jaxfit import devices, runtime
 from jaxfit.io.tables import write_csv
 from jaxfit.motif import starts
 from jaxfit.motif.background import count_background
@@ -30,6 +29,7 @@ from jaxfit.motif.search import SITES_STEP, ladder
 from jaxfit.motif.sequences import DNA, load_sequences
 from jaxfit.motif.text import read_records
 from jaxfit.motif.windows import lay_out, rate_places, room
+from jaxfit.parallel import devices, runtime
 
 KNOWN = ("CCACACCC", "GGGTGTGG")  # KLF1's site, on both strands
 JOB = ["--mod", "zoops", "--revcomp", "--minw", "8", "--maxw", "20", "--nmotifs", "3"]

@@ -23,8 +23,9 @@ from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
 import jaxfit
-from jaxfit import runtime
-from jaxfit.io.models import model_from_structure, write_model
+from jaxfit.models.reading import model_from_structure
+from jaxfit.models.writing import write_model
+from jaxfit.parallel import runtime
 
 RESOLUTION, ZONE = 10.0, 6.0
 POWERFIT_MANY = """

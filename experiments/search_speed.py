@@ -17,14 +17,15 @@ import jax
 import numpy as np
 from benchmarking import Table, timed
 
-from jaxfit import devices, runtime
-from jaxfit.containers import DensityMap
-from jaxfit.core.body import make_body, point_density
-from jaxfit.core.filters import SIGMA_PER_RESOLUTION, blur, cut_box
-from jaxfit.core.rotations import icosahedral_rotations
-from jaxfit.core.target import make_target
-from jaxfit.io.models import read_model
 from jaxfit.jobs.candidates import Search, make_problem
+from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur, cut_box
+from jaxfit.maps.simulation import point_density
+from jaxfit.maps.target import make_target
+from jaxfit.models.body import make_body
+from jaxfit.models.reading import read_model
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.rotation_sets import icosahedral_rotations
+from jaxfit.parallel import devices, runtime
 from jaxfit.search import engines
 from jaxfit.settings import Settings
 

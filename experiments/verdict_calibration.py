@@ -18,18 +18,19 @@ import gemmi
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from jaxfit import runtime
+from jaxfit.parallel import runtime
 
 runtime.claim_cores()
 
-from jaxfit.containers import DensityMap  # noqa: E402
-from jaxfit.core.body import make_body, simulate_density  # noqa: E402
-from jaxfit.core.filters import SIGMA_PER_RESOLUTION, blur  # noqa: E402
-from jaxfit.core.target import make_target  # noqa: E402
 from jaxfit.io.maps import read_map  # noqa: E402
 from jaxfit.io.tables import write_csv  # noqa: E402
 from jaxfit.jobs.fit import fit_body  # noqa: E402
 from jaxfit.jobs.verdict import Evidence  # noqa: E402
+from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur  # noqa: E402
+from jaxfit.maps.simulation import simulate_density  # noqa: E402
+from jaxfit.maps.target import make_target  # noqa: E402
+from jaxfit.models.body import make_body  # noqa: E402
+from jaxfit.ops.density_map import DensityMap  # noqa: E402
 from jaxfit.settings import Settings  # noqa: E402
 
 # Structures to simulate from, then (experimental map, its structure, resolution).

@@ -11,12 +11,12 @@ if TYPE_CHECKING:
     from jaxfit.api.score import pose_score, prepare_score, score
     from jaxfit.api.screen import screen
     from jaxfit.api.simulate import simulate
-    from jaxfit.containers import DensityMap
-    from jaxfit.core.kabsch import kabsch, rmsd
     from jaxfit.errors import InputError, InputWarning
     from jaxfit.io.maps import read_map, write_map
-    from jaxfit.io.models import read_model
-    from jaxfit.io.results import read_result, write_result
+    from jaxfit.models.reading import read_model
+    from jaxfit.ops.density_map import DensityMap
+    from jaxfit.ops.superposition import kabsch, rmsd
+    from jaxfit.output.results import read_result, write_result
 
 # Imported on first use, so that `jaxfit --help` needs neither JAX nor NumPy.
 _HOMES = {
@@ -25,12 +25,12 @@ _HOMES = {
     "api.score": ["pose_score", "prepare_score", "score"],
     "api.screen": ["screen"],
     "api.simulate": ["simulate"],
-    "containers": ["DensityMap"],
-    "core.kabsch": ["kabsch", "rmsd"],
+    "ops.density_map": ["DensityMap"],
+    "ops.superposition": ["kabsch", "rmsd"],
     "errors": ["InputError", "InputWarning"],
     "io.maps": ["read_map", "write_map"],
-    "io.models": ["read_model"],
-    "io.results": ["read_result", "write_result"],
+    "models.reading": ["read_model"],
+    "output.results": ["read_result", "write_result"],
 }
 __all__ = [
     "DensityMap",

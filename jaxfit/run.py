@@ -18,8 +18,8 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from jaxfit import hosts, runtime
 from jaxfit.errors import InputError, PeerError
+from jaxfit.parallel import cluster, runtime
 from jaxfit.settings import Settings
 from jaxfit.studies.options import RUN_KEYS, SIZES, Options
 
@@ -53,7 +53,7 @@ def _run_job(config: DictConfig) -> None:
     try:
         options = _resolve(config)
         runtime.configure()
-        hosts.join_hosts(
+        cluster.join_hosts(
             options.text("coordinator"),
             *(options[key] and options.count(key) for key in ("processes", "process_id")),
         )
@@ -123,7 +123,7 @@ def _explain(error: Exception) -> str:
 
 
 def _fail(message: str, status: int) -> int:
-    hosts.report_failure(message, status)
+    cluster.report_failure(message, status)
     print("jaxfit:", " ".join(message.splitlines()), file=sys.stderr)
     return status
 

@@ -11,7 +11,7 @@ os.environ.setdefault("JAXFIT_CACHE_DIR", _cache.name)
 
 
 def pytest_configure():
-    from jaxfit import runtime
+    from jaxfit.parallel import runtime
 
     runtime.configure()
 

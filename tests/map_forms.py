@@ -15,7 +15,7 @@ import gemmi
 import numpy as np
 from scipy import ndimage
 
-from jaxfit.containers import DensityMap
+from jaxfit.ops.density_map import DensityMap
 
 _DTYPES = {0: "i1", 1: "i2", 2: "f4", 6: "u2", 12: "f2"}
 

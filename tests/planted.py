@@ -6,9 +6,10 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from jaxfit.containers import DensityMap
 from jaxfit.io.maps import write_map
-from jaxfit.io.models import model_from_structure, write_model
+from jaxfit.models.reading import model_from_structure
+from jaxfit.models.writing import write_model
+from jaxfit.ops.density_map import DensityMap
 from jaxfit.studies.synthetic import synthetic_chain
 
 RESOLUTION = 10.0

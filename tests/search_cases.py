@@ -2,9 +2,9 @@
 
 import planted
 
-from jaxfit.core.body import make_body
-from jaxfit.core.target import make_target
 from jaxfit.jobs.candidates import make_problem
+from jaxfit.maps.target import make_target
+from jaxfit.models.body import make_body
 
 
 def body():

@@ -6,12 +6,12 @@ from typing import Any
 
 from jaxfit.api.common import announce, make_settings, run_fields
 from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model, load_scene
-from jaxfit.core.body import make_body
-from jaxfit.core.symmetry import find_symmetry, point_group
 from jaxfit.errors import InputError
 from jaxfit.jobs.assemble import assemble_bodies
-from jaxfit.monitor import Monitor
-from jaxfit.results import AssemblyResult, Placement
+from jaxfit.jobs.results import AssemblyResult, Placement
+from jaxfit.maps.symmetry import find_symmetry, point_group
+from jaxfit.models.body import make_body
+from jaxfit.parallel.monitor import Monitor
 
 SYMMETRIC = 0.5  # the least correlation of a map with its turned copies
 MOST_COPIES = 1000

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from jaxfit import runtime
 from jaxfit.api.inputs import (
     MapSource,
     ModelSource,
@@ -14,10 +13,12 @@ from jaxfit.api.inputs import (
     load_scene,
     load_search_object,
 )
-from jaxfit.containers import AtomicModel, DensityMap
-from jaxfit.core.body import Body
 from jaxfit.errors import InputWarning
-from jaxfit.monitor import Monitor
+from jaxfit.models.body import Body
+from jaxfit.models.model import AtomicModel
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.parallel import runtime
+from jaxfit.parallel.monitor import Monitor
 from jaxfit.settings import Settings
 
 

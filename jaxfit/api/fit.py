@@ -9,11 +9,11 @@ from jaxfit.api.inputs import (
     MapSource,
     ModelSource,
 )
-from jaxfit.containers import DensityMap
 from jaxfit.errors import InputError
 from jaxfit.jobs.fit import best_score, fit_each_hand
-from jaxfit.monitor import Monitor
-from jaxfit.results import FitResult
+from jaxfit.jobs.results import FitResult
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.parallel.monitor import Monitor
 
 
 def fit(

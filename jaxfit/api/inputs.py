@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 import gemmi
 import numpy as np
 
-from jaxfit.containers import AtomicModel, DensityMap
-from jaxfit.core.body import PROTEIN_DENSITY, Body, make_body, typical_density
-from jaxfit.core.filters import regrid, resample
-from jaxfit.core.residual import without
-from jaxfit.core.target import Target, make_target
 from jaxfit.errors import InputError
 from jaxfit.io.maps import checked_map, file_kind, read_map, read_mask
-from jaxfit.io.models import model_from_structure, read_model
+from jaxfit.maps.filters import regrid, resample
+from jaxfit.maps.residual import without
+from jaxfit.maps.simulation import typical_density
+from jaxfit.maps.target import Target, make_target
+from jaxfit.models.body import PROTEIN_DENSITY, Body, make_body
+from jaxfit.models.model import AtomicModel
+from jaxfit.models.reading import model_from_structure, read_model
+from jaxfit.ops.density_map import DensityMap
 from jaxfit.settings import require_positive
 
 MapSource = str | os.PathLike[str] | DensityMap

@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxfit.api.common import announce, load_pair, make_settings
 from jaxfit.api.inputs import MapSource, ModelSource, require_inside
-from jaxfit.containers import DensityMap
-from jaxfit.core.refine import Footprint, Grid, score_pose
-from jaxfit.core.rotations import apply_matrix, rotation_from_vector
+from jaxfit.jobs.results import PoseScore
 from jaxfit.jobs.score import score_in_place, score_inputs
-from jaxfit.monitor import Monitor
-from jaxfit.results import PoseScore
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.turns import apply_matrix, rotation_from_vector
+from jaxfit.parallel.monitor import Monitor
+from jaxfit.refine.rigid import Footprint, Grid, score_pose
 
 
 def score(

@@ -9,11 +9,11 @@ from typing import Any
 
 from jaxfit.api.common import announce, make_settings, run_fields
 from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model, load_scene
-from jaxfit.core.body import Body
 from jaxfit.errors import InputError
+from jaxfit.jobs.results import Placement, Ranked, ScreenResult
 from jaxfit.jobs.screen import screen_bodies
-from jaxfit.monitor import Monitor
-from jaxfit.results import Placement, Ranked, ScreenResult
+from jaxfit.models.body import Body
+from jaxfit.parallel.monitor import Monitor
 
 
 def screen(

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from jaxfit.api.common import announce
 from jaxfit.api.inputs import MapSource, ModelSource, load_model, require_inside
-from jaxfit.containers import DensityMap
-from jaxfit.core.body import simulate_density
 from jaxfit.errors import InputError
 from jaxfit.io.maps import read_mask
-from jaxfit.monitor import Monitor
+from jaxfit.maps.simulation import simulate_density
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.parallel.monitor import Monitor
 from jaxfit.settings import require_positive
 
 

@@ -85,7 +85,7 @@ def _own_the_process() -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    from jaxfit.hosts import report_failure
+    from jaxfit.parallel.cluster import report_failure
 
     report_failure(message, status)
     print("jaxfit:", " ".join(message.splitlines()), file=sys.stderr)

@@ -6,15 +6,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from jaxfit import devices
 from jaxfit.cli.options import settings_from
 from jaxfit.cli.terminal import TerminalMonitor
-from jaxfit.containers import DensityMap
 from jaxfit.errors import InputError
-from jaxfit.io.checkpoint import clear_state
-from jaxfit.io.folder import check_output_folder
 from jaxfit.io.maps import read_map, read_mask
-from jaxfit.io.results import Result, refuse_to_lose_inputs, write_result
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.output.folder import check_output_folder
+from jaxfit.output.results import Result, refuse_to_lose_inputs, write_result
+from jaxfit.output.saved_state import clear_state
+from jaxfit.parallel import devices
 from jaxfit.settings import Settings, require_positive
 
 AnyResult = TypeVar("AnyResult", bound=Result)

@@ -59,10 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options.start_runtime(args)
-    from jaxfit import devices
-    from jaxfit.io.folder import check_output_folder, staged_output
     from jaxfit.motif import find_motifs
     from jaxfit.motif.output import format_evalue, write_files
+    from jaxfit.output.folder import check_output_folder, staged_output
+    from jaxfit.parallel import devices
 
     directory, overwrite = args.oc or args.directory, args.overwrite or args.oc is not None
     first = devices.is_first_process()

@@ -92,9 +92,9 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
 
 def start_runtime(args: argparse.Namespace) -> None:
     """Claim the cores, set up the compilation cache and join the other processes, before JAX is used."""
-    from jaxfit import hosts, runtime
+    from jaxfit.parallel import cluster, runtime
 
     runtime.claim_cores()
     runtime.configure()
     if hasattr(args, "coordinator"):
-        hosts.join_hosts(args.coordinator, args.processes, args.process_id)
+        cluster.join_hosts(args.coordinator, args.processes, args.process_id)

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from jaxfit.io.models import read_model
-    from jaxfit.io.pairing import pair_atoms
+    from jaxfit.models.pairing import pair_atoms
+    from jaxfit.models.reading import read_model
 
     a, b = read_model(args.a), read_model(args.b)
     pairs = pair_atoms(a, b, only_ca=args.atoms == "ca")
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
     import jax
 
-    from jaxfit.core.kabsch import rmsd
+    from jaxfit.ops.superposition import rmsd
 
     with jax.enable_x64():
         value = float(rmsd(pairs.a_xyz, pairs.b_xyz, superpose=args.superpose))

@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxfit.api.score import score
     from jaxfit.cli.job import open_map, open_mask, refuse_to_replace
     from jaxfit.cli.terminal import TerminalMonitor
-    from jaxfit.io.models import write_model
+    from jaxfit.models.writing import write_model
 
     if args.output:
         refuse_to_replace(args.output, args.overwrite)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit import devices
 from jaxfit.errors import InputError
-from jaxfit.io.checkpoint import has_state, load_state, save_state
-from jaxfit.monitor import Monitor, State
-from jaxfit.results import Solution
+from jaxfit.jobs.results import Solution
+from jaxfit.output.saved_state import has_state, load_state, save_state
+from jaxfit.parallel import devices
+from jaxfit.parallel.monitor import Monitor, State
 
 SAVE_SECONDS = 20.0  # JAXFIT_SAVE_SECONDS overrides it
 

@@ -1,1 +1,1 @@
-"""The numerical building blocks. Nothing here reads, writes or prints."""
+"""Import paths that an earlier release taught. Nothing in jaxfit uses them."""

@@ -14,10 +14,10 @@ from jaxfit import __version__
 from jaxfit.errors import InputError
 from jaxfit.io import limits
 from jaxfit.io.accessions import Accession, parse_accession
-from jaxfit.io.atomic import write_atomically
-from jaxfit.io.cache import cache_dir, configured_cache_dir
 from jaxfit.io.kinds import Kind, wrong_kind
 from jaxfit.io.streams import one_line
+from jaxfit.io.whole_files import write_atomically
+from jaxfit.parallel.cache import cache_dir, configured_cache_dir
 
 _BASE_URLS = {
     "emdb": ("JAXFIT_EMDB_URL", "https://ftp.ebi.ac.uk/pub/databases/emdb/structures"),

@@ -12,17 +12,17 @@ from pathlib import Path
 import mrcfile
 import numpy as np
 
-from jaxfit.containers import DensityMap
 from jaxfit.errors import InputError
 from jaxfit.io import limits
 from jaxfit.io.archive import locate
-from jaxfit.io.atomic import write_atomically
 from jaxfit.io.density_checks import checked_values
 from jaxfit.io.grids import FileGrid, check_shape, cubic_voxel_size, resampled
 from jaxfit.io.kinds import WrongKindError, file_kind, require_format
 from jaxfit.io.mrc import read_mrc
 from jaxfit.io.situs import read_situs
 from jaxfit.io.streams import one_line, open_unpacked
+from jaxfit.io.whole_files import write_atomically
+from jaxfit.ops.density_map import DensityMap
 
 __all__ = ["WrongKindError", "checked_map", "file_kind", "read_map", "read_mask", "write_map"]
 

@@ -1,66 +1,36 @@
-"""Atomic models from and to files."""
+"""PDB and mmCIF files, from and to gemmi's structures."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import gzip
+import re
 from os import PathLike
 from pathlib import Path
 
 import gemmi
-import numpy as np
 
-from jaxfit.containers import AtomicModel
 from jaxfit.errors import InputError
 from jaxfit.io import limits
-from jaxfit.io.archive import locate
-from jaxfit.io.atoms import AtomTable, atom_table
 from jaxfit.io.cif_text import parse_cif
-from jaxfit.io.elements import infer_element, residue_kind
-from jaxfit.io.kinds import WrongKindError, file_kind, require_format
-from jaxfit.io.masses import template_masses
-from jaxfit.io.model_output import output_suffix, pdb_obstacle, write_assembly, write_model
+from jaxfit.io.kinds import require_format
 from jaxfit.io.pdb_text import parse_pdb
-from jaxfit.io.records import keep_bonds, keep_chains
 from jaxfit.io.streams import one_line, open_unpacked, plain_text, read_up_to
+from jaxfit.io.whole_files import write_atomically
+from jaxfit.lazy import lazy_attributes
 
-__all__ = [
-    "WrongKindError",
-    "file_kind",
-    "model_from_structure",
-    "output_suffix",
-    "read_model",
-    "write_assembly",
-    "write_model",
-]
-
-_BLANK_CHAIN = "_"
-# What a left-justified CA, CD, NE, HG or SG turns into when it is taken for a symbol.
-_SUSPECT_ELEMENTS = [b"X", *b"Ca Cd Ce Nd Ne Nh Og Sg He Hf Hg Ho".split()]
+# Programs written against an earlier release import these from here. Nothing in jaxfit does.
+__getattr__ = lazy_attributes(
+    __name__,
+    {
+        "io.kinds": ["WrongKindError", "file_kind"],
+        "models.reading": ["model_from_structure", "read_model"],
+        "models.writing": ["output_suffix", "write_assembly", "write_model"],
+    },
+)
 
 
-def read_model(
-    source: str | PathLike[str], *, chains: Sequence[str] | None = None, min_plddt: float | None = None
-) -> AtomicModel:
-    """Read a PDB or mmCIF file, compressed or not, or an accession such as `pdb:1abc` or `af:P12345`.
-
-    `chains` are author chain ids, with "_" for a blank one. Residues below `min_plddt` get no mass.
-    """
-    path, name = locate(source, "model", lambda path, name: _read_model(path, name, None, None))
-    return _read_model(path, name, chains, min_plddt)
-
-
-def model_from_structure(
-    structure: gemmi.Structure,
-    *,
-    chains: Sequence[str] | None = None,
-    min_plddt: float | None = None,
-    name: str = "model",
-) -> AtomicModel:
-    """What `read_model` makes of a file, made of a copy of a structure in memory."""
-    return _build_model(structure.clone(), len(structure), chains, min_plddt, name)
-
-
-def _read_model(path: Path, name: str, chains: Sequence[str] | None, min_plddt: float | None) -> AtomicModel:
+def read_structure(path: Path, name: str) -> tuple[gemmi.Structure, int]:
+    """A file's structure, of which only the first model need be there, and how many models it holds."""
     file_format = require_format(path, name, "model")
     with open_unpacked(path, name) as stream:
         data = read_up_to(stream, 2**26)
@@ -88,7 +58,7 @@ def _read_model(path: Path, name: str, chains: Sequence[str] | None, min_plddt: 
             ) from None
         if file_format == "pdb":
             structure.name = name.split(".")[0]
-        return _build_model(structure, models, chains, min_plddt, name)
+        return structure, models
 
 
 def _ascii(text: bytes) -> bytes:
@@ -103,69 +73,16 @@ def _ascii(text: bytes) -> bytes:
     return text.rstrip(b"\x1a\0")
 
 
-def _build_model(
-    structure: gemmi.Structure, models: int, chains: Sequence[str] | None, min_plddt: float | None, name: str
-) -> AtomicModel:
-    """Takes ownership of `structure`."""
-    count = structure[0].count_atom_sites() if len(structure) else 0
-    if count == 0:
-        raise InputError(f"{name} has no atoms; give a file with coordinates.")
-    if count > limits.MAX_ATOMS:
-        raise InputError(f"{name} has over {limits.MAX_ATOMS:,} atoms; save the part to fit in its own file.")
-    notes = [f"{name} holds {models:,} models; the first is used."] if models > 1 else []
-    del structure[1:]
-    structure.remove_empty_chains()
-    structure.setup_entities()
-    if chains is not None:
-        _select_chains(structure, chains, name)
-
-    atoms = atom_table(structure)
-    if not (np.abs(atoms.positions_xyz) < limits.MAX_COORDINATE_ANGSTROM).all():
-        raise InputError(f"{name} has atoms with missing or impossible coordinates; mend or remove them.")
-    if _mend_elements(structure, atoms):
-        atoms = atom_table(structure)
-    keep_bonds(structure, atoms.serials)
-    masses, mass_notes = template_masses(atoms, name, min_plddt)
-    from_cif = structure.input_format in (gemmi.CoorFormat.Mmcif, gemmi.CoorFormat.Mmjson)
-    as_cif = from_cif or pdb_obstacle(structure, atoms) is not None
-    return AtomicModel(
-        structure, atoms.positions_xyz, masses, name, "cif" if as_cif else "pdb", (*notes, *mass_notes)
-    )
+def cif_text(structure: gemmi.Structure, *, unmoved: bool) -> str:
+    structure.name = re.sub(r"[^\w.-]", "_", structure.name, flags=re.ASCII) or "model"
+    if structure.input_format != gemmi.CoorFormat.Mmcif:
+        structure.assign_label_seq_id(force=False)
+    groups = gemmi.MmcifOutputGroups(True, auth_all=True, tls=unmoved, cell=unmoved, symmetry=unmoved)
+    return structure.make_mmcif_document(groups).as_string()
 
 
-def _select_chains(structure: gemmi.Structure, chains: Sequence[str], name: str) -> None:
-    present = list(dict.fromkeys(chain.name for chain in structure[0]))
-    wanted = [chain.strip() for chain in (chains.split(",") if isinstance(chains, str) else chains)]
-    wanted = ["" if chain == _BLANK_CHAIN and chain not in present else chain for chain in wanted]
-    unknown = [chain for chain in wanted if chain not in present]
-    if unknown or not wanted:
-        cause = f"has no chain {_chain_list(unknown)}" if unknown else "has no chain selected"
-        raise InputError(f"{name} {cause}; choose from its chains: {_chain_list(present)}.")
-    if set(wanted) != set(present):
-        keep_chains(structure, set(wanted))
-
-
-def _chain_list(chain_ids: list[str]) -> str:
-    return one_line(", ".join(chain or f"{_BLANK_CHAIN} (blank)" for chain in chain_ids), 600)
-
-
-def _mend_elements(structure: gemmi.Structure, atoms: AtomTable) -> bool:
-    """Correct unknown elements, and metals in the place of a polymer's atoms; say whether any changed."""
-    suspect = np.isin(atoms.elements, _SUSPECT_ELEMENTS)
-    corrections = {}
-    columns = (column[suspect].tolist() for column in (atoms.residue_names, atoms.names, atoms.elements))
-    for residue, atom, element in {
-        (r.decode(), a.decode(), e.decode()) for r, a, e in zip(*columns, strict=True)
-    }:
-        info = gemmi.find_tabulated_residue(residue)
-        if element == "X" or (
-            residue_kind(residue) != "other" and (not info or element != "Hg" or info.is_standard())
-        ):
-            inferred = gemmi.Element(infer_element(atom, residue))
-            if inferred.name != element:
-                corrections[residue, atom, element] = inferred
-    if corrections:
-        for site in structure[0].all():
-            key = (site.residue.name, site.atom.name, site.atom.element.name)
-            site.atom.element = corrections.get(key, site.atom.element)
-    return bool(corrections)
+def write_text(text: str, path: str | PathLike[str]) -> None:
+    # Through Python, since gemmi's own writers do not notice a full disk.
+    data = text.encode()
+    with write_atomically(path) as partial:
+        partial.write_bytes(gzip.compress(data, 6, mtime=0) if Path(path).suffix.lower() == ".gz" else data)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
 
-from jaxfit.io.atomic import write_atomically
+from jaxfit.io.whole_files import write_atomically
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 # Where the list separator is a semicolon or tab, a spreadsheet starts a new cell after one.

@@ -6,20 +6,22 @@ from dataclasses import dataclass, field, replace
 import jax
 import numpy as np
 
-from jaxfit.containers import DensityMap
-from jaxfit.core.body import Body, Poses, join_poses
-from jaxfit.core.joint import refine_jointly
-from jaxfit.core.residual import without
-from jaxfit.core.symmetry import Symmetry
-from jaxfit.core.target import Target
-from jaxfit.core.template import make_template
-from jaxfit.core.trilinear import moved_map
 from jaxfit.jobs.fit import fit_body, make_solutions
 from jaxfit.jobs.plan import refinement_voxel
+from jaxfit.jobs.results import Solution
 from jaxfit.jobs.selection import CLASH, Candidate, best_set, clash, overlap_shares
 from jaxfit.jobs.verdict import SAME_SHAPE, shares_in_density
-from jaxfit.monitor import Monitor
-from jaxfit.results import Solution
+from jaxfit.maps.interpolation import moved_map
+from jaxfit.maps.of_body import share_within, solid_of
+from jaxfit.maps.residual import without
+from jaxfit.maps.symmetry import Symmetry
+from jaxfit.maps.target import Target
+from jaxfit.maps.template import make_template
+from jaxfit.models.body import Body
+from jaxfit.models.poses import Poses, join_poses
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.parallel.monitor import Monitor
+from jaxfit.refine.joint import refine_jointly
 from jaxfit.settings import Settings
 
 IN_DENSITY = 0.5  # of the share inside density that the bodies placed so far have
@@ -78,7 +80,7 @@ class _Assembler:
         orbit = self.symmetry.orbit(pose)
         shares = np.tril(overlap_shares(body, orbit, body, orbit), -1)
         # A symmetric body on the axis is its own mate.
-        separate = np.flatnonzero(shares.max(1) < SAME_SHAPE**2 * body.share_inside(body.landmarks_xyz))
+        separate = np.flatnonzero(shares.max(1) < SAME_SHAPE**2 * share_within(body, body.landmarks_xyz))
         return None if (shares[np.ix_(separate, separate)] > CLASH).any() else orbit.take(separate)
 
     def place_some(self) -> bool:
@@ -143,4 +145,4 @@ def assemble_bodies(
 
 
 def _solid_in_place(body: Body) -> DensityMap:
-    return moved_map(body.solid, body.input_axes, body.input_centre_xyz)
+    return moved_map(solid_of(body), body.input_axes, body.input_centre_xyz)

@@ -7,17 +7,18 @@ from functools import partial
 import jax
 import numpy as np
 
-from jaxfit import devices
-from jaxfit.core import refine
-from jaxfit.core.body import Body, Poses, join_poses, spread_by_weight
-from jaxfit.core.filters import regrid
-from jaxfit.core.powell import refine_by_powell
-from jaxfit.core.rotations import rotation_set
-from jaxfit.core.sizes import pad_to
-from jaxfit.core.target import Target
-from jaxfit.core.template import make_template
 from jaxfit.jobs.plan import Plan
-from jaxfit.monitor import Monitor
+from jaxfit.maps.filters import regrid
+from jaxfit.maps.target import Target
+from jaxfit.maps.template import make_template
+from jaxfit.models.body import Body, spread_by_weight
+from jaxfit.models.poses import Poses, join_poses
+from jaxfit.ops.rotation_sets import rotation_set
+from jaxfit.ops.sizes import pad_to
+from jaxfit.parallel import devices
+from jaxfit.parallel.monitor import Monitor
+from jaxfit.refine import rigid
+from jaxfit.refine.powell import refine_by_powell
 from jaxfit.search import engines, texture
 from jaxfit.search.peaks import keep_apart, watershed_peaks
 from jaxfit.search.problem import Problem, Winners
@@ -97,16 +98,16 @@ def refine_candidates(
     for number, level in enumerate(plan.levels, 1):
         # One size for all levels is one compiled program; only a very large level is worth its own.
         filtered = target.level(*level, settings)
-        grid = devices.resident(filtered, size, partial(refine.make_grid, filtered.density, at_least=size))
+        grid = devices.resident(filtered, size, partial(rigid.make_grid, filtered.density, at_least=size))
         template = make_template(body, *level, settings)
-        footprint = refine.make_footprint(template, ROUGH_POINTS)
+        footprint = rigid.make_footprint(template, ROUGH_POINTS)
         poses = refine_poses(grid, footprint, join_poses(background, poses), ROUGH_STEPS, settings)
         background, poses = poses.take(slice(BACKGROUND_POSES)), poses.take(slice(BACKGROUND_POSES, None))
         keep = finalists if number == len(plan.levels) else max(finalists, count // 2**number)
         poses = distinct(body, poses, SAME_POSE * min(level[0], body.gyration_radius), keep)
         monitor.advance("refining", number, len(plan.levels) + 1)
 
-    footprint = refine.make_footprint(template, FINE_POINTS)
+    footprint = rigid.make_footprint(template, FINE_POINTS)
     poses = refine_poses(grid, footprint, poses, FINE_STEPS, settings)
     background = refine_poses(grid, footprint, background, 0, settings)
     monitor.advance("refining", len(plan.levels) + 1, len(plan.levels) + 1)
@@ -122,15 +123,15 @@ def distinct(body: Body, poses: Poses, rmsd: float, count: int) -> Poses:
 
 
 def refine_poses(
-    grid: refine.Grid, footprint: refine.Footprint, poses: Poses, steps: int, settings: Settings
+    grid: rigid.Grid, footprint: rigid.Footprint, poses: Poses, steps: int, settings: Settings
 ) -> Poses:
     if settings.refine == "powell" and steps:
         return refine_by_powell(grid, footprint, poses, normalised=settings.normalised)
     points, kernel, weights = (pad_to(x, FINE_POINTS, axis=x.ndim - 1) for x in footprint[:3])
-    chunks = np.int32(len(footprint.weights) // refine.CHUNK)
+    chunks = np.int32(len(footprint.weights) // rigid.CHUNK)
     found = devices.map_items(
-        refine.refine_batch,
-        (grid, refine.Footprint(points, kernel, weights, footprint.whitening), chunks, np.int32(steps)),
+        rigid.refine_batch,
+        (grid, rigid.Footprint(points, kernel, weights, footprint.whitening), chunks, np.int32(steps)),
         (poses.rotations.astype(settings.dtype), poses.centres_xyz.astype(settings.dtype)),
         batch_size=320 if devices.on_gpu() else 8,
         normalised=settings.normalised,

@@ -6,14 +6,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxfit.core.body import Body, Poses
-from jaxfit.core.target import Target
 from jaxfit.jobs.candidates import Search, refine_candidates, run_search
 from jaxfit.jobs.plan import Plan, make_plan
+from jaxfit.jobs.results import Solution
 from jaxfit.jobs.verdict import Evidence, rank_solutions, shares_in_density
-from jaxfit.monitor import Monitor
-from jaxfit.results import Solution
-from jaxfit.search import lowrank
+from jaxfit.maps.target import Target
+from jaxfit.models.body import Body
+from jaxfit.models.poses import Poses
+from jaxfit.parallel.monitor import Monitor
+from jaxfit.search.lowrank import engine as lowrank
 from jaxfit.settings import Settings
 
 SHARPENINGS = (2**0.5, 2.0)  # of the searches that may follow the first

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxfit.core.body import LARGEST_GRID, Body
-from jaxfit.core.rotations import angle_for_count
-from jaxfit.core.sizes import round_up
-from jaxfit.core.target import Target
 from jaxfit.errors import InputError
+from jaxfit.maps.simulation import LARGEST_GRID
+from jaxfit.maps.target import Target
+from jaxfit.models.body import Body
+from jaxfit.ops.rotation_sets import angle_for_count
+from jaxfit.ops.sizes import round_up
 from jaxfit.settings import Settings
 
 SEARCH_RESOLUTION_PER_RADIUS = 0.55  # finer detail than this is not needed to tell poses apart

@@ -3,14 +3,15 @@
 import jax
 import numpy as np
 
-from jaxfit.core import refine
-from jaxfit.core.body import Body, join_poses
-from jaxfit.core.target import Target
-from jaxfit.core.template import make_template
 from jaxfit.jobs.candidates import FINE_POINTS, refine_poses
 from jaxfit.jobs.plan import make_plan, refinement_voxel
+from jaxfit.jobs.results import PoseScore
 from jaxfit.jobs.verdict import shares_in_density
-from jaxfit.results import PoseScore
+from jaxfit.maps.target import Target
+from jaxfit.maps.template import make_template
+from jaxfit.models.body import Body
+from jaxfit.models.poses import join_poses
+from jaxfit.refine import rigid
 from jaxfit.settings import Settings
 
 LOCAL_STEPS = 40
@@ -18,10 +19,10 @@ LOCAL_STEPS = 40
 
 def score_inputs(
     target: Target, body: Body, resolution: float, settings: Settings
-) -> tuple[refine.Grid, refine.Footprint]:
+) -> tuple[rigid.Grid, rigid.Footprint]:
     level = resolution, refinement_voxel(target, resolution)
-    footprint = refine.make_footprint(make_template(body, *level, settings), FINE_POINTS)
-    return refine.make_grid(target.level(*level, settings).density), footprint
+    footprint = rigid.make_footprint(make_template(body, *level, settings), FINE_POINTS)
+    return rigid.make_grid(target.level(*level, settings).density), footprint
 
 
 def score_in_place(target: Target, whole: Target, body: Body, settings: Settings, *, move: bool) -> PoseScore:

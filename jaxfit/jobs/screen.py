@@ -9,14 +9,14 @@ from functools import cache
 import jax
 import numpy as np
 
-from jaxfit import blas, devices
-from jaxfit.core.body import Body
-from jaxfit.core.target import Target
 from jaxfit.errors import InputError
 from jaxfit.jobs.fit import fit_body
+from jaxfit.jobs.results import Solution
 from jaxfit.jobs.verdict import VERDICTS, significance
-from jaxfit.monitor import Monitor, digest
-from jaxfit.results import Solution
+from jaxfit.maps.target import Target
+from jaxfit.models.body import Body
+from jaxfit.parallel import blas, devices
+from jaxfit.parallel.monitor import Monitor, digest
 from jaxfit.settings import Settings
 
 GPU_THREADS = 4  # one body's preparation on the host hides behind another's search

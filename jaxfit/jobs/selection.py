@@ -7,7 +7,9 @@ from itertools import combinations
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from jaxfit.core.body import Body, Poses
+from jaxfit.maps.of_body import share_within
+from jaxfit.models.body import Body
+from jaxfit.models.poses import Poses
 
 CLASH = 0.25  # of the smaller body inside the larger; rigid models of true neighbours overlap a little
 
@@ -41,7 +43,7 @@ def overlap_shares(a: Body, a_poses: Poses, b: Body, b_poses: Poses) -> np.ndarr
     shares = np.zeros(distances.shape)
     if len(first):
         offsets_xyz = a_poses.take(first).place(a.landmarks_xyz) - b_poses.centres_xyz[second, None]
-        shares[first, second] = b.share_inside(offsets_xyz @ b_poses.rotations[second])
+        shares[first, second] = share_within(b, offsets_xyz @ b_poses.rotations[second])
     return shares
 
 

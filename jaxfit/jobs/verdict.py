@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.core.body import PROTEIN_DENSITY, Body, Poses, spread_by_weight
-from jaxfit.core.filters import cut_box
-from jaxfit.core.target import Target
-from jaxfit.core.trilinear import sample_on_host
 from jaxfit.jobs.candidates import FINE_POINTS
+from jaxfit.maps.filters import cut_box
+from jaxfit.maps.interpolation import sample_on_host
+from jaxfit.maps.of_body import share_within
+from jaxfit.maps.target import Target
+from jaxfit.models.body import PROTEIN_DENSITY, Body, spread_by_weight
+from jaxfit.models.poses import Poses
 
 VERDICTS = ("confident", "ambiguous", "unreliable")
 SAME_SITE, SAME_SHAPE = 0.5, 0.95  # overlaps; above the second, poses differ by the body's own symmetry
@@ -96,8 +98,8 @@ def overlaps(body: Body, poses: Poses) -> np.ndarray:
         poses.place(body.landmarks_xyz)[second] - poses.centres_xyz[first, None]
     ) @ poses.rotations[first]
     shares = np.eye(len(distances))
-    shares[first, second] = shares[second, first] = body.share_inside(relative_xyz) / body.share_inside(
-        body.landmarks_xyz
+    shares[first, second] = shares[second, first] = share_within(body, relative_xyz) / share_within(
+        body, body.landmarks_xyz
     )
     return shares
 

@@ -6,7 +6,6 @@ from numbers import Integral
 
 import numpy as np
 
-from jaxfit import runtime
 from jaxfit.errors import InputError, InputWarning
 from jaxfit.motif.background import count_background, read_background
 from jaxfit.motif.priors import read_priors
@@ -17,6 +16,7 @@ from jaxfit.motif.sequences import DNA, Sequences, load_sequences
 from jaxfit.motif.significance import column_ratios
 from jaxfit.motif.text import FilePath
 from jaxfit.motif.windows import lay_out, room
+from jaxfit.parallel import runtime
 
 MIN_WIDTH, MAX_WIDTH = 8, 50
 WIDEST = 300  # beyond this, half precision leaves too few steps for the score of one match

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit import devices
 from jaxfit.motif.background import Background
 from jaxfit.motif.priors import Priors
 from jaxfit.motif.sequences import Sequences
+from jaxfit.parallel import devices
 
 TILE = 128  # windows, all of one sequence
 CPU_CHUNK, GPU_CHUNK = 8, 256  # tiles in one matrix product

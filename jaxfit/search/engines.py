@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from jaxfit.monitor import Monitor
-from jaxfit.search import fft, lowrank, pruned
+from jaxfit.parallel.monitor import Monitor
+from jaxfit.search import fft, pruned
+from jaxfit.search.lowrank import engine as lowrank
 from jaxfit.search.problem import Problem, Winners
 from jaxfit.settings import Settings
 

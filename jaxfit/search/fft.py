@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.core.sizes import fft_size
-from jaxfit.monitor import Monitor
+from jaxfit.ops.sizes import fft_size
+from jaxfit.parallel.monitor import Monitor
 from jaxfit.search.problem import Problem, Winners
 from jaxfit.search.scan import output_shape, scan
 from jaxfit.settings import Settings

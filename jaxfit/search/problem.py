@@ -7,14 +7,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxfit import devices
-from jaxfit.containers import DensityMap
-from jaxfit.core.filters import bounding_box, cut_box
-from jaxfit.core.sizes import pad_to, round_up
-from jaxfit.core.target import Level
-from jaxfit.core.template import Template
-from jaxfit.core.trilinear import Volume, as_volume
-from jaxfit.monitor import digest
+from jaxfit.maps.filters import bounding_box, cut_box
+from jaxfit.maps.target import Level
+from jaxfit.maps.template import Template
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.sampling import Volume, as_volume
+from jaxfit.ops.sizes import pad_to, round_up
+from jaxfit.parallel import devices
+from jaxfit.parallel.monitor import digest
 from jaxfit.settings import Settings
 
 

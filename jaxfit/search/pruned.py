@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.core.filters import SHELL_CYCLES, cut_box, radial_power
-from jaxfit.core.scores import kernel_and_weights
-from jaxfit.monitor import Monitor
+from jaxfit.maps.filters import SHELL_CYCLES, cut_box, radial_power
+from jaxfit.ops.scores import kernel_and_weights
+from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import fft
 from jaxfit.search.problem import Problem, Winners
 from jaxfit.search.scan import output_shape, scan

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit import devices
-from jaxfit.core.scores import kernel_and_weights, ncc
-from jaxfit.core.sizes import round_up
-from jaxfit.core.texture_model import sample_like_texture
-from jaxfit.core.trilinear import box_offsets, rotate_cubes, sample
-from jaxfit.monitor import Monitor
+from jaxfit.ops.sampling import box_offsets, rotate_cubes, sample
+from jaxfit.ops.scores import kernel_and_weights, ncc
+from jaxfit.ops.sizes import round_up
+from jaxfit.ops.texture_model import sample_like_texture
+from jaxfit.parallel import devices
+from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import texture
 from jaxfit.search.problem import Problem, Winners
 from jaxfit.settings import Settings

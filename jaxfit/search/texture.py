@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit import devices
 from jaxfit.errors import InputError
+from jaxfit.parallel import devices
 
 THREADS = 256
 _SOURCE = """

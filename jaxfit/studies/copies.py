@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxfit.containers import AtomicModel
-from jaxfit.core.body import Body, Poses, make_body
-from jaxfit.core.kabsch import assembly_rmsd
 from jaxfit.errors import InputError
-from jaxfit.io.models import model_from_structure
+from jaxfit.models.assembly_rmsd import assembly_rmsd
+from jaxfit.models.body import Body, make_body
+from jaxfit.models.model import AtomicModel
+from jaxfit.models.poses import Poses
+from jaxfit.models.reading import model_from_structure
 
 SHARED_RESIDUES = 0.8  # of the longest chain, for chains to count as copies
 

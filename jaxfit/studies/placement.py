@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxfit import devices
-from jaxfit.core import refine
-from jaxfit.core.body import Body, Poses
-from jaxfit.core.target import Target
-from jaxfit.core.template import make_template
 from jaxfit.jobs.candidates import FINE_POINTS, FINE_STEPS, ROUGH_STEPS, Search, refine_poses, run_search
 from jaxfit.jobs.plan import Plan, make_plan
-from jaxfit.monitor import Monitor
+from jaxfit.maps.target import Target
+from jaxfit.maps.template import make_template
+from jaxfit.models.body import Body
+from jaxfit.models.poses import Poses
+from jaxfit.parallel import devices
+from jaxfit.parallel.monitor import Monitor
+from jaxfit.refine import rigid
 from jaxfit.settings import Settings
 from jaxfit.studies.copies import Copies
 from jaxfit.studies.study import Row
@@ -60,7 +61,7 @@ def place_copies(target: Target, copies: Copies, settings: Settings) -> Placemen
 
 def refine_peaks(target: Target, body: Body, plan: Plan, poses: Poses, settings: Settings) -> Poses:
     for level in plan.levels:
-        grid = devices.replicate(refine.make_grid(target.level(*level, settings).density))
-        footprint = refine.make_footprint(make_template(body, *level, settings), FINE_POINTS)
+        grid = devices.replicate(rigid.make_grid(target.level(*level, settings).density))
+        footprint = rigid.make_footprint(make_template(body, *level, settings), FINE_POINTS)
         poses = refine_poses(grid, footprint, poses, ROUGH_STEPS + FINE_STEPS, settings)
     return poses

@@ -11,10 +11,10 @@ from filelock import FileLock
 from yaml import YAMLError, safe_dump, safe_load  # type: ignore[import-untyped]
 
 import jaxfit
-from jaxfit import devices
 from jaxfit.errors import InputError
-from jaxfit.io.atomic import reporting_write_errors, write_atomically
 from jaxfit.io.tables import write_csv
+from jaxfit.io.whole_files import reporting_write_errors, write_atomically
+from jaxfit.parallel import devices
 from jaxfit.studies.options import RUN_KEYS, Options
 from jaxfit.studies.study import Row
 

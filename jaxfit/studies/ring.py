@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from jaxfit.containers import AtomicModel, DensityMap
-from jaxfit.core.body import simulate_density
 from jaxfit.errors import InputError
-from jaxfit.io.models import model_from_structure
 from jaxfit.jobs.plan import SEARCH_VOXELS_PER_RESOLUTION
+from jaxfit.maps.simulation import simulate_density
+from jaxfit.models.model import AtomicModel
+from jaxfit.models.reading import model_from_structure
+from jaxfit.ops.density_map import DensityMap
 from jaxfit.settings import Settings
 from jaxfit.studies.copies import Copies, chain_ids, make_copies
 from jaxfit.studies.options import Options

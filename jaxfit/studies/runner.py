@@ -9,10 +9,10 @@ from types import ModuleType
 
 import numpy as np
 
-from jaxfit import devices
 from jaxfit.errors import InputError
-from jaxfit.io.atomic import write_atomically
 from jaxfit.io.tables import write_csv
+from jaxfit.io.whole_files import write_atomically
+from jaxfit.parallel import devices
 from jaxfit.studies.options import Options
 from jaxfit.studies.record import Record, make_identity
 from jaxfit.studies.study import Row, Study, digest, levels, say

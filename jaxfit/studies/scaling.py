@@ -13,13 +13,13 @@ from typing import IO, Any, cast
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxfit import devices
 from jaxfit.api.inputs import body_of, load_model, load_scene
 from jaxfit.api.simulate import simulate
-from jaxfit.core.rotations import uniform_rotations
 from jaxfit.errors import InputError
 from jaxfit.jobs.candidates import make_problem
-from jaxfit.launchers import LOOPBACK
+from jaxfit.ops.rotation_sets import uniform_rotations
+from jaxfit.parallel import devices
+from jaxfit.parallel.launchers import LOOPBACK
 from jaxfit.search.engines import ENGINES
 from jaxfit.studies.options import Options
 from jaxfit.studies.study import Row, Study, column, levels, select

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import psutil
 
-from jaxfit import devices, hosts, runtime
+from jaxfit.parallel import cluster, devices, runtime
 from jaxfit.search import engines
 
 
@@ -21,7 +21,7 @@ def main(searches_path: str, coordinator: str, processes: int, process_id: int, 
     anywhere = sorted(os.sched_getaffinity(0))
     _pin(cores)  # XLA sizes its thread pools as it starts
     runtime.configure()
-    hosts.join_hosts(coordinator, processes, process_id)
+    cluster.join_hosts(coordinator, processes, process_id)
     jax.devices()
     _pin(anywhere)  # all groups warm up at once
     searches = pickle.loads(Path(searches_path).read_bytes())
@@ -50,7 +50,7 @@ def main(searches_path: str, coordinator: str, processes: int, process_id: int, 
 
 
 def _bytes_sent() -> int:
-    return hosts.joined_peers().bytes_sent if jax.process_count() > 1 else 0
+    return cluster.joined_peers().bytes_sent if jax.process_count() > 1 else 0
 
 
 def _pin(cores: Sequence[int]) -> None:

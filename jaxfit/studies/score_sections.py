@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxfit.core.target import make_target
-from jaxfit.core.trilinear import sample_on_host
+from jaxfit.maps.interpolation import sample_on_host
+from jaxfit.maps.target import make_target
 from jaxfit.studies.copies import Copies
 from jaxfit.studies.options import Options
 from jaxfit.studies.placement import STAGES, Placement, place_copies

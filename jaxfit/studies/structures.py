@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import gemmi
 
-from jaxfit.containers import AtomicModel
 from jaxfit.io.archive import DownloadError
-from jaxfit.io.models import model_from_structure, read_model
+from jaxfit.models.model import AtomicModel
+from jaxfit.models.reading import model_from_structure, read_model
 from jaxfit.studies.options import Options
 from jaxfit.studies.study import say
 

@@ -8,15 +8,17 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxfit import devices
-from jaxfit.containers import DensityMap
-from jaxfit.core.body import Body, point_density
-from jaxfit.core.kabsch import assembly_rmsd
-from jaxfit.core.rotations import uniform_rotations
-from jaxfit.core.target import make_target
-from jaxfit.core.texture_model import sample_like_texture
-from jaxfit.core.trilinear import as_volume, box_offsets, rotate_cubes, sample, sample_on_host
 from jaxfit.errors import InputError
+from jaxfit.maps.interpolation import sample_on_host
+from jaxfit.maps.simulation import point_density
+from jaxfit.maps.target import make_target
+from jaxfit.models.assembly_rmsd import assembly_rmsd
+from jaxfit.models.body import Body
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.rotation_sets import uniform_rotations
+from jaxfit.ops.sampling import as_volume, box_offsets, rotate_cubes, sample
+from jaxfit.ops.texture_model import sample_like_texture
+from jaxfit.parallel import devices
 from jaxfit.search import texture
 from jaxfit.studies.options import Options
 from jaxfit.studies.placement import STAGES, place_copies

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxfit import devices
-from jaxfit.core.rotations import rotation_set
-from jaxfit.core.target import Target
 from jaxfit.jobs.candidates import Search, make_problem
 from jaxfit.jobs.plan import make_plan
-from jaxfit.monitor import Monitor
+from jaxfit.maps.target import Target
+from jaxfit.ops.rotation_sets import rotation_set
+from jaxfit.parallel import devices
+from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import engines, fft
 from jaxfit.search.problem import Problem, Winners
 from jaxfit.settings import CHOICES, Settings

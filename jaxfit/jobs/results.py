@@ -1,0 +1,91 @@
+"""What the public functions return."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxfit.models.model import AtomicModel
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """One placement. The input's coordinates x go to `rotation @ x + translation_xyz`."""
+
+    score: float
+    rotation: np.ndarray
+    translation_xyz: np.ndarray
+    position_xyz: np.ndarray  # of the centre of mass
+    z_score: float
+    share_inside: float  # of the atoms, above the map's contour level
+    verdict: str  # "confident", "ambiguous" or "unreliable"
+
+    def move(self, positions_xyz: np.ndarray) -> np.ndarray:
+        return positions_xyz @ self.rotation.T + self.translation_xyz
+
+
+@dataclass(frozen=True, eq=False)
+class PoseScore:
+    """A model scored where it lies, or where local refinement took it."""
+
+    score: float
+    start_score: float
+    rotation: np.ndarray
+    translation_xyz: np.ndarray
+    rmsd_moved: float
+    share_inside: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Run:
+    """What every result says about how it came to be."""
+
+    density: DensityMap  # the map that the solutions lie in
+    resolution: float
+    contour: float  # a level that outlines the molecule
+    settings: Settings
+    details: dict[str, Any]  # what was chosen and measured on the way, as in run.json
+    seconds: dict[str, float]
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FitResult(Run):
+    model: AtomicModel | DensityMap
+    solutions: tuple[Solution, ...]  # best first
+    score_map: DensityMap  # the search's best score with the model's centre at each voxel
+    background_scores: np.ndarray  # of poses at arbitrary places, which z-scores are taken against
+    hand: str  # "given", or "mirrored" if `density` is the input's mirror image
+
+
+@dataclass(frozen=True, eq=False)
+class Placement:
+    """One copy of a model in an assembly, or a library's model with its best fit."""
+
+    model: AtomicModel
+    copy: int  # counted from 1
+    solution: Solution | None  # None if it could not be placed
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AssemblyResult(Run):
+    bodies: tuple[Placement, ...]  # in the order of the input
+    fixed: AtomicModel | None
+
+
+@dataclass(frozen=True, eq=False)
+class Ranked:
+    """A library's model. It is named, not held, so that a large library fits in memory."""
+
+    name: str
+    merit: float  # what the ranking goes by
+    solution: Solution
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScreenResult(Run):
+    ranking: tuple[Ranked, ...]  # best first
+    best: tuple[Placement, ...]  # the first `settings.solutions` of the ranking, with their atoms
+    skipped: tuple[tuple[str, str], ...]  # (name, reason)

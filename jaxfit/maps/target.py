@@ -1,0 +1,192 @@
+"""The map as a score sees it: its envelope, and filtered copies at any resolution."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from jaxfit.errors import InputError
+from jaxfit.maps.cut_edges import continue_past_cut
+from jaxfit.maps.filters import (
+    SIGMA_PER_RESOLUTION,
+    blur,
+    bounding_box,
+    laplacian,
+    radial_power,
+    regrid,
+    resample,
+    resampling_matrix,
+    transform_axes,
+)
+from jaxfit.maps.of_body import share_within
+from jaxfit.maps.simulation import point_density, typical_density
+from jaxfit.models.body import Body
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.sizes import fft_size
+from jaxfit.settings import Settings
+
+ENVELOPE_RESOLUTION = 10.0  # Å; coarse enough that a molecule is solid
+ENVELOPE_LEVEL = 0.35  # from solvent to molecule; low, so that weak domains stay inside
+TRIM_MARGIN = 10.0  # Å kept round the envelope, on top of one resolution length
+REACH_SHARE = 0.7  # of the overlap that a body has with its own envelope
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """The map at one resolution: trimmed, filtered, and scaled to variance 1 in its envelope."""
+
+    density: DensityMap
+    resolution: float
+    envelope_voxels: int
+
+    @property
+    def oversampling(self) -> int:
+        """Every how many voxels a template of this resolution needs to be sampled."""
+        return max(1, int(self.resolution / (4 * self.density.voxel_size)))
+
+    @cached_property
+    def power(self) -> tuple[np.ndarray, np.ndarray]:
+        """`radial_power` of the map and of its square, as mean squares over the envelope."""
+        values = self.density.values_zyx
+        return radial_power(values) / self.envelope_voxels, radial_power(values**2) / self.envelope_voxels
+
+    @cached_property
+    def thinned(self) -> tuple[np.ndarray, np.ndarray]:
+        """The map and its square, low-passed so that they may be read every `oversampling` voxels."""
+        values = self.density.values_zyx
+        matrices = [resampling_matrix(size, np.arange(size), self.oversampling) for size in values.shape]
+        return transform_axes(values, matrices), transform_axes(values**2, matrices)
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A map prepared once for any number of bodies."""
+
+    density: DensityMap
+    resolution: float
+    envelope: DensityMap  # 1 in the molecule, 0 in solvent, on a coarse grid
+    solvent: float  # the density outside the envelope
+    mask: DensityMap | None = None  # the user's; density outside it is ignored
+    _levels: dict[tuple, Level] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def box_zyx(self) -> np.ndarray:
+        """The first and last voxel of the part of the map worth keeping."""
+        corners_xyz = self.envelope.to_xyz(bounding_box(self.envelope.values_zyx > 0))
+        corners_xyz += np.array([[-1], [1]]) * (TRIM_MARGIN + self.resolution)
+        last = np.subtract(self.density.values_zyx.shape, 1)
+        return np.clip(np.rint(self.density.to_index_zyx(corners_xyz)), 0, last).astype(int)
+
+    @cached_property
+    def uncut(self) -> DensityMap:
+        """What is filtered and scored."""
+        return continue_past_cut(self.density, self.resolution)
+
+    @cached_property
+    def contour(self) -> float:
+        """A level that outlines the molecule: halfway from solvent to its typical density."""
+        inside, _ = self._sample_inside(resample(self.density, self.density.voxel_size, box_zyx=self.box_zyx))
+        above = inside[inside > self.solvent].astype(float) - self.solvent
+        return self.solvent + (typical_density(above) / 2 if above.size else 0.0)
+
+    def _sample_inside(self, density: DensityMap) -> tuple[np.ndarray, int]:
+        """A map's values inside the envelope, from every `step`th voxel of each axis; and that step."""
+        step = max(1, int(density.values_zyx.size ** (1 / 3) / 64))
+        thin = DensityMap(
+            density.values_zyx[::step, ::step, ::step], step * density.voxel_size, density.origin_xyz
+        )
+        inside = regrid(self.envelope, thin) > 0.25
+        return thin.values_zyx[inside] if inside.sum() > 1 else thin.values_zyx.ravel(), step
+
+    def mirrored(self) -> "Target":
+        """The other hand: reflected in the plane through the middle of the box, normal to z."""
+        twice_plane = (
+            2 * self.density.origin_xyz[2] + (len(self.density.values_zyx) - 1) * self.density.voxel_size
+        )
+
+        def flip(density: DensityMap) -> DensityMap:
+            x, y, z = density.origin_xyz
+            top = z + (len(density.values_zyx) - 1) * density.voxel_size
+            return replace(
+                density, values_zyx=density.values_zyx[::-1].copy(), origin_xyz=(x, y, twice_plane - top)
+            )
+
+        return Target(
+            flip(self.density),
+            self.resolution,
+            flip(self.envelope),
+            self.solvent,
+            self.mask and flip(self.mask),
+        )
+
+    def level(self, resolution: float, voxel_size: float, settings: Settings) -> Level:
+        key = (resolution, voxel_size, settings.laplacian, settings.dtype)
+        if key not in self._levels:
+            sigma = SIGMA_PER_RESOLUTION * np.sqrt(max(resolution**2 - self.resolution**2, 0))
+            level = resample(self.uncut, voxel_size, sigma=sigma, box_zyx=self.box_zyx)
+            values = level.values_zyx.astype(settings.dtype, copy=False)
+            values = laplacian(values) if settings.laplacian else values - self.solvent
+            level = DensityMap(values, voxel_size, level.origin_xyz)
+            inside, step = self._sample_inside(level)
+            values /= float(inside.std(dtype=float)) or 1
+            if self.mask is not None:
+                values *= regrid(self.mask, level)
+            self._levels[key] = Level(level, resolution, inside.size * step**3)
+        return self._levels[key]
+
+    def reach(self, body: Body) -> DensityMap:
+        """At least 1 wherever the body's centre could be.
+
+        That is not the envelope itself, since the centre of a ring lies in solvent. It is where the
+        body, averaged over all rotations, overlaps the envelope nearly as well as it does itself.
+        """
+        voxel_size = max(self.envelope.voxel_size, body.gyration_radius / 4)
+        coarse = resample(self.envelope, voxel_size)
+        radii = np.linalg.norm(body.landmarks_xyz, axis=1)
+        directions = np.random.default_rng(0).normal(size=(16, len(radii), 3))
+        spun_xyz = (directions * (radii / np.linalg.norm(directions, axis=2))[..., None]).reshape(-1, 3)
+
+        half = int(radii.max() / voxel_size) + 2
+        grid = DensityMap(np.empty((2 * half + 1,) * 3), voxel_size, (-half * voxel_size,) * 3)
+        spun = point_density(spun_xyz, np.ones(len(spun_xyz)), 0.0, like=grid).values_zyx
+        shape, axes = [fft_size(size + 2 * half) for size in coarse.values_zyx.shape], (0, 1, 2)
+        product = np.fft.rfftn(coarse.values_zyx, shape, axes) * np.fft.rfftn(spun / spun.sum(), shape, axes)
+        overlap = np.fft.irfftn(product, shape, axes)[
+            tuple(slice(0, n + 2 * half) for n in coarse.values_zyx.shape)
+        ]
+        overlap = overlap[(slice(half - 1, 1 - half),) * 3]  # the box, and one voxel to interpolate towards
+        needed = REACH_SHARE * min(float(share_within(body, spun_xyz)), overlap.max())
+        return DensityMap(overlap / needed, voxel_size, tuple(np.subtract(coarse.origin_xyz, voxel_size)))
+
+
+def make_target(density: DensityMap, resolution: float, *, mask: DensityMap | None = None) -> Target:
+    blurred_to = max(resolution, ENVELOPE_RESOLUTION)
+    sigma = SIGMA_PER_RESOLUTION * np.sqrt(blurred_to**2 - resolution**2)
+    smooth = resample(density, max(blurred_to / 3, density.voxel_size), sigma=sigma)
+    values = smooth.values_zyx
+    low, high = _two_levels(values)
+    inside = values > low + ENVELOPE_LEVEL * (high - low)
+    solvent = float(np.median(values[~inside]))
+    # Specks of noise would otherwise stretch the search over the whole box.
+    solid = inside & (blur(inside.astype(np.float32), 1.5) > 0.2)
+    inside = solid if solid.any() else inside
+    if mask is not None:
+        inside &= regrid(mask, smooth) > 0.5
+        if not inside.any():
+            raise InputError(
+                f"{mask.name} covers none of the density of {density.name}; check that they overlay"
+            )
+    envelope = DensityMap(inside.astype(np.float32), smooth.voxel_size, smooth.origin_xyz)
+    return Target(density, resolution, envelope, solvent, mask)
+
+
+def _two_levels(values: np.ndarray) -> tuple[float, float]:
+    """The mean of solvent and of molecule, split by Otsu's rule."""
+    ordered = np.sort(values, axis=None).astype(float)
+    # A few very bright voxels, such as a gold bead, must not pass for the molecule.
+    ordered = np.minimum(ordered, ordered[-1 - min(ordered.size // 1000, 200)])
+    below = np.arange(1, ordered.size)
+    sums = np.cumsum(ordered - ordered[0])
+    low, high = sums[:-1] / below, (sums[-1] - sums[:-1]) / below[::-1]
+    split = np.argmax(below * below[::-1] * (high - low) ** 2)
+    return float(low[split] + ordered[0]), float(high[split] + ordered[0])

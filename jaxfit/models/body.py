@@ -1,0 +1,71 @@
+"""The rigid thing to be placed: weighted points, whether they came from atoms or from a second map."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxfit.models.poses import Poses
+from jaxfit.ops.density_map import DensityMap
+
+PROTEIN_DENSITY = 0.8  # Da/Å³
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    """Points centred on their centre of mass and turned to their principal axes.
+
+    The search never sees the input's own pose, so the fit cannot depend on it.
+    """
+
+    points_xyz: np.ndarray
+    masses: np.ndarray
+    input_axes: np.ndarray  # input coordinates = input_axes @ point + input_centre_xyz
+    input_centre_xyz: np.ndarray
+    own_density: DensityMap | None = None  # of a body made from a map, in the input's frame
+    own_resolution: float = 0.0  # Å; such a body is blurred already
+
+    @cached_property
+    def moments(self) -> np.ndarray:
+        """The mean square of each coordinate, in Å²."""
+        return self.masses @ self.points_xyz**2 / self.masses.sum()
+
+    @property
+    def gyration_radius(self) -> float:
+        return float(np.sqrt(self.moments.sum()))
+
+    @cached_property
+    def landmarks_xyz(self) -> np.ndarray:
+        """A few hundred points spread by mass, which stand for the whole in overlap tests."""
+        return self.points_xyz[spread_by_weight(self.masses, 256)]
+
+    def input_pose(self) -> Poses:
+        return Poses(self.input_axes[None], self.input_centre_xyz[None], np.zeros(1))
+
+    def input_transforms(self, poses: Poses) -> tuple[np.ndarray, np.ndarray]:
+        """The rotations and translations that take the input coordinates to each pose."""
+        rotations = poses.rotations @ self.input_axes.T
+        return rotations, poses.centres_xyz - rotations @ self.input_centre_xyz
+
+    def pose_coordinates(self, poses: Poses) -> np.ndarray:
+        """Twelve numbers a pose, between which Euclidean distance is the mass-weighted RMSD."""
+        spread = (poses.rotations * np.sqrt(self.moments)).reshape(-1, 9)
+        return np.concatenate([spread, poses.centres_xyz], axis=1)
+
+
+def make_body(positions_xyz: np.ndarray, masses: np.ndarray) -> Body:
+    positions_xyz, masses = positions_xyz[masses > 0].astype(float), masses[masses > 0].astype(float)
+    centre = masses @ positions_xyz / masses.sum()
+    centred = positions_xyz - centre
+    axes = np.linalg.eigh((centred.T * masses) @ centred).eigenvectors
+    axes *= np.where(masses @ (centred @ axes) ** 3 < 0, -1, 1)
+    axes[:, 0] = np.cross(axes[:, 1], axes[:, 2])
+    return Body(centred @ axes, masses, axes, centre)
+
+
+def spread_by_weight(weights: np.ndarray, count: int) -> np.ndarray:
+    """`count` indices, each drawn in proportion to its weight, one from each equal share of the total."""
+    total = np.cumsum(weights, dtype=float)
+    # The golden-ratio jitter keeps the draws from falling into step with the rows of a grid.
+    draws = (np.arange(count) + (0.5 + 0.618033988749895 * np.arange(count)) % 1) * total[-1] / count
+    return np.searchsorted(total, draws)

@@ -1,0 +1,71 @@
+"""The atoms that two models have in common."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.errors import InputError
+from jaxfit.io.elements import residue_kind
+from jaxfit.io.streams import one_line
+from jaxfit.models.model import AtomicModel
+
+_Key = tuple[str, int, str, str]  # chain, residue number, insertion code, atom name
+
+
+class AtomPairs(NamedTuple):
+    a_xyz: np.ndarray  # (pairs, 3)
+    b_xyz: np.ndarray
+    counts: tuple[int, int]  # of the atoms that could have paired, in each model
+    other_residue_type: int  # pairs whose residues differ in name
+
+
+class _Site(NamedTuple):
+    xyz: np.ndarray
+    residue_name: str
+
+
+def pair_atoms(a: AtomicModel, b: AtomicModel, *, only_ca: bool) -> AtomPairs:
+    """Pair by chain, residue number, insertion code and atom name. Waters never pair."""
+    first, second = _sites(a, only_ca), _sites(b, only_ca)
+    pairs = [(site, second[key]) for key, site in first.items() if key in second]
+    if not pairs:
+        raise InputError(
+            f"no atoms pair: {a.name} has {_extent(first)}, and {b.name} has {_extent(second)}; "
+            "give the same atoms the same chain ids, residue numbers and names"
+        )
+    return AtomPairs(
+        np.array([site.xyz for site, _ in pairs]),
+        np.array([site.xyz for _, site in pairs]),
+        (len(first), len(second)),
+        sum(one.residue_name != other.residue_name for one, other in pairs),
+    )
+
+
+def _sites(model: AtomicModel, only_ca: bool) -> dict[_Key, _Site]:
+    """Of an atom's alternative locations, the first in the file."""
+    sites: dict[_Key, _Site] = {}
+    seen = set()
+    for xyz, site in zip(model.positions_xyz, model.structure[0].all(), strict=True):
+        atom, residue = site.atom, site.residue
+        is_ca = atom.name == "CA" and atom.element.name == "C"  # and not calcium
+        if (only_ca and not is_ca) or residue_kind(residue.name) == "water":
+            continue
+        key = (site.chain.name, residue.seqid.num or 0, residue.seqid.icode.strip(), atom.name)
+        if (key, atom.altloc) in seen:
+            raise InputError(
+                f"{model.name} has atom {atom.name} of residue {residue.seqid} twice in chain "
+                f"{key[0] or '_'}, so it cannot be paired; give each residue its own number or chain id"
+            )
+        seen.add((key, atom.altloc))
+        sites.setdefault(key, _Site(xyz, residue.name))
+    if not sites:
+        remedy = "no Cα atoms; add --atoms all" if only_ca else "only water; give a macromolecule"
+        raise InputError(f"{model.name} has {remedy}")
+    return sites
+
+
+def _extent(sites: dict[_Key, _Site]) -> str:
+    numbers: dict[str, list[int]] = {}
+    for chain, number, *_ in sites:
+        numbers.setdefault(chain or "_", []).append(number)
+    return one_line(", ".join(f"chain {chain} {min(n)}-{max(n)}" for chain, n in numbers.items()), 120)

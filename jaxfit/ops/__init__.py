@@ -1,0 +1,1 @@
+"""Pure, traceable JAX."""

@@ -1,0 +1,94 @@
+"""Trilinear sampling and rotation of volumes."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxfit.ops.sizes import round_up
+from jaxfit.ops.turns import apply_matrix
+
+
+class Volume(NamedTuple):
+    """A volume whose shape is data, so that one compiled program serves many shapes."""
+
+    flat: jax.Array | np.ndarray
+    shape_zyx: jax.Array | np.ndarray
+    start: jax.Array | None = None  # where it begins, if `flat` holds several
+
+
+Sampler = Callable[[Volume, jax.Array], jax.Array]
+
+
+def as_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> Volume:
+    """Pack an array for `sample`, inside a border of zeros that stands for all the space outside."""
+    shape = np.array(values_zyx.shape, np.int32) + 2
+    used = int(np.prod(shape, dtype=np.int64))
+    flat = np.zeros(round_up(max(used, at_least), per_octave=1 if used < 2**23 else 4), values_zyx.dtype)
+    flat[:used].reshape(shape)[1:-1, 1:-1, 1:-1] = values_zyx
+    return Volume(flat, shape)
+
+
+def locate(volume: Volume, index_zyx: jax.Array) -> tuple[jax.Array, list[jax.Array], tuple]:
+    """For each point its cell's first corner in `flat` and its fractions along z, y, x; and the strides."""
+    corner, fractions = jnp.zeros(index_zyx.shape[1:], jnp.int32), []
+    for axis in range(3):
+        size = lax.index_in_dim(volume.shape_zyx, axis, keepdims=False)
+        index = jnp.clip(lax.index_in_dim(index_zyx, axis, keepdims=False) + 1, 0, size - 1)
+        low = jnp.minimum(index.astype(jnp.int32), size - 2)
+        corner = corner * size + low
+        fractions.append(index - low)
+    _, rows, columns = volume.shape_zyx
+    strides = rows * columns, columns, np.int32(1)
+    return corner if volume.start is None else corner + volume.start, fractions, strides
+
+
+def sample(volume: Volume, index_zyx: jax.Array) -> jax.Array:
+    """Values at fractional indices (3, ...) of the array that `as_volume` packed; zero outside it."""
+    corner, fractions, strides = locate(volume, index_zyx)
+
+    # In lax: every run traces this several times, and jnp's operators are slow to trace.
+    def blend(start: jax.Array, axis: int) -> jax.Array:
+        if axis == 3:
+            return take(volume.flat, start)
+        below, above = blend(start, axis + 1), blend(lax.add(start, strides[axis]), axis + 1)
+        return lax.add(below, lax.mul(fractions[axis].astype(below.dtype), lax.sub(above, below)))
+
+    return blend(corner, 0)
+
+
+def take(flat: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:
+    """`flat[index]` for indices known to be in range, without the cost of checking."""
+    one_element = lax.GatherDimensionNumbers(offset_dims=(), collapsed_slice_dims=(0,), start_index_map=(0,))
+    return lax.gather(
+        flat, lax.expand_dims(index, (index.ndim,)), one_element, (1,), mode="promise_in_bounds"
+    )
+
+
+def rotate(
+    cube: Volume, rotation: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
+) -> jax.Array:
+    """A cube turned by `rotation` about its centre, read at offsets (3, n) from that centre."""
+    inverse_zyx = rotation.T[::-1, ::-1]
+    centre = (cube.shape_zyx[0] - 3).astype(rotation.dtype) / 2
+    return sampler(cube, apply_matrix(inverse_zyx, offsets_zyx) + centre)
+
+
+@partial(jax.jit, static_argnames="sampler")
+def rotate_cubes(
+    cubes: Sequence[Volume], rotations: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
+) -> list[jax.Array]:
+    """Each cube under each of a batch of rotations: one (rotations, offsets) array a cube."""
+    turned = [
+        jax.vmap(partial(rotate, cube, offsets_zyx=offsets_zyx, sampler=sampler))(rotations) for cube in cubes
+    ]
+    return lax.optimization_barrier(turned)  # or XLA interpolates anew for each use of the result
+
+
+def box_offsets(shape_zyx: Sequence[int]) -> np.ndarray:
+    """Every voxel's offset from the centre of a box, shape (3, voxels)."""
+    return np.indices(shape_zyx).reshape(3, -1) - (np.array(shape_zyx)[:, None] - 1) / 2

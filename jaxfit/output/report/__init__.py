@@ -1,0 +1,24 @@
+"""Ways to look at a result. docs/report.md describes them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxfit.jobs.results import AssemblyResult, FitResult, ScreenResult
+from jaxfit.output.report.chimerax import write_script
+
+
+def write_views(
+    result: FitResult | AssemblyResult | ScreenResult,
+    folder: Path,
+    *,
+    map_path: Path,
+    model_files: list[str],
+    command: Sequence[str] | None,
+    html: bool,
+) -> None:
+    """Write view.cxc and, if `html`, report.html. `map_path` is absolute or relative to `folder`."""
+    write_script(result.density, result.contour, folder, map_path, model_files)
+    if html:
+        from jaxfit.output.report.page import write_page
+
+        write_page(result, folder / "report.html", command)

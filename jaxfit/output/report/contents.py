@@ -1,0 +1,133 @@
+"""What the report says about each kind of result."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.jobs.results import AssemblyResult, FitResult, ScreenResult, Solution
+from jaxfit.models.model import AtomicModel
+from jaxfit.ops.density_map import DensityMap
+
+VERDICTS = {
+    "confident": "far above the background, with no close rival in the same density",
+    "ambiguous": "above the background, but not by enough, or other poses score nearly as well",
+    "unreliable": "not clearly better than a pose at an arbitrary place",
+    "unplaced": "no pose was good enough, so the body is left out",
+}
+
+
+class Row(NamedTuple):
+    label: str
+    cells: tuple[str | int | float, ...]  # before the columns that every solution has
+    solution: Solution | None
+    model: AtomicModel | DensityMap | None  # None if the result does not hold its atoms
+
+    @property
+    def verdict(self) -> str:
+        return self.solution.verdict if self.solution else "unplaced"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contents:
+    job: str
+    title: str
+    summary: str
+    table_title: str
+    columns: tuple[str, ...]
+    rows: list[Row]
+    chart_title: str
+    chart: dict[str, Any]  # `values` has one entry for each row
+    facts: dict[str, str] = field(default_factory=dict)
+    fixed: AtomicModel | None = None
+    skipped: tuple[tuple[str, str], ...] = ()
+
+
+def contents_of(result: FitResult | AssemblyResult | ScreenResult) -> Contents:
+    if isinstance(result, FitResult):
+        return _fit(result)
+    return _assembly(result) if isinstance(result, AssemblyResult) else _screen(result)
+
+
+def _fit(result: FitResult) -> Contents:
+    rows = [Row(f"Fit {rank}", (rank,), s, result.model) for rank, s in enumerate(result.solutions, 1)]
+    scores = [solution.score for solution in result.solutions]
+    every = np.concatenate([result.background_scores, scores])
+    counts, edges = np.histogram(
+        result.background_scores, np.histogram_bin_edges(every[np.isfinite(every)], 48)
+    )
+    mirrored = " They lie in the mirror image of the map." if result.hand == "mirrored" else ""
+    return Contents(
+        job="fit",
+        title=f"{result.model.name} in {result.density.name}",
+        summary=f"{_counted(len(rows), 'solution', 'solutions')}{_tally(rows)}.{mirrored}",
+        table_title="Solutions",
+        columns=("Rank",),
+        rows=rows,
+        chart_title="Scores against the background",
+        chart={
+            "values": scores,
+            "background": {"counts": counts.tolist(), "edges": edges.tolist()},
+        },
+        facts={"Hand": _hand(result)},
+    )
+
+
+def _hand(result: FitResult) -> str:
+    scores = result.details.get("best_score_by_hand", {})
+    both = ", ".join(f"{hand} {score:.3f}" for hand, score in scores.items())
+    measured = f" (best scores: {both})" if len(scores) > 1 else ""
+    if result.hand == "mirrored":
+        return f"The mirrored map wins{measured}. The fits lie in map_flipped.mrc, which is shown here."
+    return f"The map as given wins{measured}." if measured else "As given; the mirror image was not searched."
+
+
+def _assembly(result: AssemblyResult) -> Contents:
+    rows = [
+        Row(f"{body.model.name}, copy {body.copy}", (body.model.name, body.copy), body.solution, body.model)
+        for body in result.bodies
+    ]
+    placed = [row for row in rows if row.solution]
+    return Contents(
+        job="assemble",
+        title=f"Assembly in {result.density.name}",
+        summary=f"{len(placed)} of {_counted(len(rows), 'body', 'bodies')} placed{_tally(placed)}.",
+        table_title="Bodies",
+        columns=("Model", "Copy"),
+        rows=rows,
+        chart_title="Each body against its background",
+        chart={"values": [row.solution and row.solution.z_score for row in rows]},
+        facts={"Fixed": f"{result.fixed.name}, drawn in grey"} if result.fixed else {},
+        fixed=result.fixed,
+    )
+
+
+def _screen(result: ScreenResult) -> Contents:
+    models = {rank: entry.model for rank, entry in enumerate(result.best, 1)}
+    rows = [
+        Row(entry.name, (rank, entry.name, float(entry.merit)), entry.solution, models.get(rank))
+        for rank, entry in enumerate(result.ranking, 1)
+    ]
+    skipped = f", {len(result.skipped):,} skipped" if result.skipped else ""
+    first = f" The first is {rows[0].label} ({rows[0].verdict})." if rows else ""
+    return Contents(
+        job="screen",
+        title=f"Library against {result.density.name}",
+        summary=f"{_counted(len(rows), 'model', 'models')} ranked{skipped}.{first}",
+        table_title="Ranking",
+        columns=("Rank", "Model", "Merit"),
+        rows=rows,
+        chart_title="Merit across the library",
+        chart={"values": [entry.merit for entry in result.ranking]},
+        skipped=result.skipped,
+    )
+
+
+def _counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"
+
+
+def _tally(rows: list[Row]) -> str:
+    verdicts = [row.verdict for row in rows]
+    counts = ", ".join(f"{verdicts.count(name)} {name}" for name in VERDICTS if name in verdicts)
+    return counts and f": {counts}"

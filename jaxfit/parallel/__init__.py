@@ -1,0 +1,1 @@
+"""Devices and processes: the only pmap, jax.distributed, and the compilation cache."""

@@ -1,0 +1,33 @@
+"""Settings for the whole process, made before JAX starts. The user's own choices always stand."""
+
+import os
+import warnings
+from functools import cache
+
+from jaxfit.parallel.cache import cache_dir
+
+CACHE_BYTES = 2 << 30
+MOST_CPU_DEVICES = 16  # each holds a copy of the map; beyond this, XLA's own threads use the cores
+
+
+@cache
+def configure() -> None:
+    """Keep compiled programs between runs, and take GPU memory only as it is needed."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # A size limit also makes JAX lock the cache, so that runs at the same time can share it.
+        jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
+        # A damaged or unwritable entry only costs a compilation.
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def claim_cores() -> None:
+    """One JAX device for each core. For programs that own their process, before JAX is imported."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(cores, MOST_CPU_DEVICES)))

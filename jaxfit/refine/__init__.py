@@ -1,0 +1,1 @@
+"""Local refinement: ways to move a model, terms of an objective, and optimisers."""

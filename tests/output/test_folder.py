@@ -1,0 +1,177 @@
+import csv
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxfit.errors import InputError
+from jaxfit.io.tables import write_csv
+from jaxfit.output.folder import check_output_folder, staged_output, write_atomically
+
+OLD = ("fit_1.pdb", "fit_2.pdb", "plots/old.svg")
+NEW = ("fit_1.pdb", "score.mrc", "more/new.svg")
+
+
+def publish(folder, names, text, *, overwrite=False):
+    with staged_output(folder, overwrite=overwrite) as stage:
+        for name in names:
+            (stage / name).parent.mkdir(exist_ok=True)
+            (stage / name).write_text(text)
+        (stage / "run.json").write_text(json.dumps({"text": text}))
+
+
+def contents(folder):
+    return {p.relative_to(folder).as_posix(): p.is_file() and p.read_text() for p in folder.rglob("*")}
+
+
+def test_a_result_lists_its_files(tmp_path):
+    folder = tmp_path / "a b" / "[résultat], 1"
+    check_output_folder(folder, overwrite=False)
+    assert not contents(tmp_path)
+    publish(folder, OLD, "old")
+    assert set(contents(folder)) == {*OLD, "plots", "run.json"}
+    record = json.loads((folder / "run.json").read_text())
+    assert (record["text"], record["files"]) == ("old", list(OLD))
+
+
+def test_overwrite_replaces_the_result_and_nothing_else(tmp_path):
+    (tmp_path / ".jaxfit-state").mkdir()
+    (tmp_path / "fit_notes.pdb").write_text("mine")
+    publish(tmp_path, OLD, "old")
+    with pytest.raises(InputError, match=r"earlier result.*--overwrite"):
+        check_output_folder(tmp_path, overwrite=False)
+    (tmp_path / "fit_9.cif").write_text("stale")
+    publish(tmp_path, NEW, "new", overwrite=True)
+    assert set(contents(tmp_path)) == {*NEW, "more", "run.json", "fit_notes.pdb", ".jaxfit-state"}
+    assert (tmp_path / "fit_1.pdb").read_text() == "new"
+
+
+@pytest.mark.parametrize("name", ["fit_1.pdb", "run.json", "report.html"])
+def test_a_users_file_with_an_outputs_name_is_kept(name, tmp_path):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(InputError, match=name):
+        publish(tmp_path, ["fit_1.pdb", "report.html"], "new")
+    assert contents(tmp_path) == {name: "mine"}
+
+
+@pytest.mark.parametrize("writer", ["jaxfit", "another program"])
+def test_only_safe_names_of_our_own_record_are_removed(writer, tmp_path):
+    folder = tmp_path / "out"
+    (folder / "sub").mkdir(parents=True)
+    (folder / "link").symlink_to(tmp_path)
+    for path in (tmp_path / "precious", folder / "sub" / "kept", folder / "listed"):
+        path.write_text("mine")
+    names = ["../precious", str(tmp_path / "precious"), "link/precious", "sub", "", ".", 7, "a\0b", "listed"]
+    (folder / "run.json").write_text(json.dumps({"written_by": writer, "files": names}))
+    publish(folder, NEW, "new", overwrite=True)
+    assert (tmp_path / "precious").exists() and (folder / "sub" / "kept").exists()
+    assert (folder / "listed").exists() == (writer != "jaxfit")
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (KeyboardInterrupt(), KeyboardInterrupt),
+        (RuntimeError("a bug"), RuntimeError),
+        (OSError(errno.ENOSPC, "full"), InputError),
+        (OSError(errno.EDQUOT, "quota"), InputError),
+    ],
+)
+def test_an_error_changes_nothing(error, raised, tmp_path):
+    publish(tmp_path, OLD, "old")
+    before = contents(tmp_path)
+    for folder in (tmp_path, tmp_path / "fresh" / "deep"):
+        with pytest.raises(raised), staged_output(folder, overwrite=True) as stage:
+            (stage / "fit_1.pdb").write_text("half")
+            raise error
+    with pytest.raises(raised), write_atomically(tmp_path / "fit_1.pdb") as partial:
+        partial.write_text("half")
+        raise error
+    assert contents(tmp_path) == before
+
+
+def test_a_silent_short_write_is_caught(tmp_path, monkeypatch):
+    def full(**_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(InputError, match="disk is full"), staged_output(tmp_path, overwrite=False) as stage:
+        (stage / "fit_1.pdb").write_text("ATOM  ")
+        monkeypatch.setattr("tempfile.TemporaryFile", full)
+    assert not contents(tmp_path)
+
+
+@pytest.mark.parametrize("step", range(8))
+def test_a_failure_or_kill_at_any_rename_loses_nothing(step, tmp_path, monkeypatch):
+    folder, killed = tmp_path / "out", tmp_path / "killed"
+    publish(folder, OLD, "old")
+    before, replace, calls = contents(folder), Path.replace, iter(range(99))
+
+    def failing(source, target):
+        if next(calls) == step:
+            shutil.copytree(folder, killed)  # what a kill at this moment leaves
+            raise OSError(errno.ENOSPC, "full")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", failing)
+    with pytest.raises(InputError):
+        publish(folder, NEW, "new", overwrite=True)
+    assert contents(folder) == before
+    assert (killed / "run.json").exists() == (step == 0)
+    check_output_folder(killed, overwrite=True)
+    assert contents(killed) == before
+
+
+def test_a_killed_first_run_can_be_repeated_without_overwrite(tmp_path, monkeypatch):
+    replace = Path.replace
+
+    def watching(source, target):
+        if target.name == "run.json" and not (tmp_path / "killed").exists():
+            shutil.copytree(tmp_path / "out", tmp_path / "killed")
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", watching)
+    publish(tmp_path / "out", NEW, "new")
+    assert (tmp_path / "killed" / "fit_1.pdb").exists()
+    publish(tmp_path / "killed", NEW, "new")
+    assert contents(tmp_path / "killed") == contents(tmp_path / "out")
+
+
+def test_a_second_run_leaves_a_live_one_alone(tmp_path):
+    with staged_output(tmp_path, overwrite=True) as stage:
+        (stage / "fit_1.pdb").write_text("first")
+        with pytest.raises(InputError, match="Another jaxfit run"):
+            publish(tmp_path, NEW, "second", overwrite=True)
+    assert (tmp_path / "fit_1.pdb").read_text() == "first"
+
+
+def test_unusable_folders_are_refused_early(tmp_path):
+    (tmp_path / "file").touch()
+    for name, cause in (("file", "is a file"), ("file/sub", "is a file"), ("x" * 300, "too long")):
+        with pytest.raises(InputError, match=cause):
+            check_output_folder(tmp_path / name, overwrite=True)
+
+
+def test_an_unwritable_folder_is_refused_early(tmp_path, monkeypatch):
+    def denied(path, *_, **__):  # file modes would not stop a test that runs as root
+        raise PermissionError(errno.EACCES, "Permission denied", str(path))
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="Permission denied"):
+        patch.setattr(os, "open", denied)
+        check_output_folder(tmp_path / "out", overwrite=False)
+
+
+def test_csv_text_is_never_a_formula_and_numbers_stay_numbers(tmp_path):
+    cells = {"=1+1": "'=1+1", " @x": "' @x", "-a.pdb": "'-a.pdb", "a;+b": "a;'+b", 'Å, "b"': 'Å, "b"'}
+    cells |= {-1.5: "-1.5", np.float32(-0.25): "-0.25", "-1.0e-3": "-1.0e-3", None: "", Path("=p"): "'=p"}
+    write_csv(tmp_path / "t.csv", [{"=n": 1, "cell": cell} for cell in cells])
+    with (tmp_path / "t.csv").open(encoding="utf-8", newline="") as file:
+        assert list(csv.reader(file)) == [["'=n", "cell"], *(["1", text] for text in cells.values())]
+
+
+def test_csv_columns_select_and_order(tmp_path):
+    write_csv(tmp_path / "t.csv", [{"a": 1, "b": 2, "c": 3}, {"a": 4}], ["b", "a"])
+    assert (tmp_path / "t.csv").read_text().split() == ["b,a", "2,1", ",4"]

@@ -1,0 +1,70 @@
+"""Run with `pytest -m gpu` on a machine with an NVIDIA GPU and CuPy."""
+
+import jax
+import numpy as np
+import planted
+import pytest
+from search_cases import dense_problem
+
+import jaxfit
+from jaxfit.ops.rotation_sets import uniform_rotations
+from jaxfit.ops.sampling import as_volume, box_offsets, rotate_cubes
+from jaxfit.ops.texture_model import sample_like_texture
+from jaxfit.search import engines, texture
+from jaxfit.search.lowrank import exact, products
+from jaxfit.settings import Settings
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_fused_kernel_agrees_with_plain_xla():
+    assert jax.default_backend() == "gpu"
+    rng = np.random.default_rng(0)
+    pairs = [
+        [rng.uniform(0, scale, shape).astype(np.float16) for shape in ((1024, rank), (rank, 256))]
+        for rank, scale in ((192, 0.1), (64, 0.1), (64, 0.3))
+    ]
+    np.testing.assert_allclose(
+        jax.jit(products.block_winners_pallas)(pairs), jax.jit(products.block_winners_xla)(pairs), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("score", ["cc", "ncc-laplacian"])
+def test_fused_rescoring_equals_the_reference(score):
+    settings = Settings(voxel=planted.VOXEL, score=score)
+    problem, rotations = dense_problem(settings), uniform_rotations(100)
+    reference = engines.search("fft", problem, rotations, settings)
+    scores = exact.exact_scores(
+        problem, rotations, np.arange(problem.position_count), reference.rotation_indices
+    )
+    np.testing.assert_allclose(scores, reference.scores, atol=1e-4)
+
+
+def test_the_model_of_eight_bit_weights_is_close_to_the_hardware():
+    cube = np.random.default_rng(0).random((21,) * 3, np.float32)
+    rotations, offsets = uniform_rotations(16).astype(np.float32), box_offsets(cube.shape).astype(np.float32)
+    textures = texture.Textures([cube])
+    (hardware,) = jax.jit(texture.rotate_cubes, static_argnums=2)(textures.handles, rotations, len(cube))
+    (exact,) = rotate_cubes([as_volume(cube)], rotations, offsets)
+    (modelled,) = rotate_cubes([as_volume(cube)], rotations, offsets, sampler=sample_like_texture)
+    assert abs(hardware - exact).max() < 0.01
+    assert np.std(hardware - modelled) < np.std(hardware - exact)
+    # The rest are points that the last bit of a coordinate moves into the next 256th.
+    assert (abs(hardware - modelled) < 1e-6).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("engine", "rotation"), [("lowrank", "trilinear"), ("pruned", "trilinear"), ("pruned", "texture")]
+)
+def test_engines_find_the_reference_peak(engine, rotation):
+    settings = Settings(voxel=planted.VOXEL, rotation=rotation)
+    problem, rotations = dense_problem(settings), uniform_rotations(3000)
+    reference = engines.search("fft", problem, rotations, Settings())
+    found = engines.search(engine, problem, rotations, settings)
+    assert found.scores.argmax() == reference.scores.argmax()
+    assert found.scores.max() == pytest.approx(reference.scores.max(), abs=0.005)
+
+
+def test_a_whole_fit():
+    result = jaxfit.fit(planted.density(), planted.model(), planted.RESOLUTION, solutions=2)
+    assert max(planted.errors([s.move(planted.model().positions_xyz) for s in result.solutions])) < 0.5
