@@ -73,7 +73,7 @@ def peak_differences(found: Search, reference: Search) -> dict[str, float]:
     """Each of the reference's best peaks against the nearest of the other engine's best."""
     ours, theirs = (search.poses(search.peaks(PEAKS)) for search in (found, reference))
     voxels = (
-        abs(theirs.centres_xyz[:, None] - ours.centres_xyz).max(2) / found.problem.level.density.voxel_size
+        abs(theirs.centres_xyz[:, None] - ours.centres_xyz).max(2) / found.problem.filtered.density.voxel_size
     )
     differences = abs(ours.scores[voxels.argmin(1)] - theirs.scores)
     return {"peak_voxels": float(voxels.min(1).max().round(2)), "peak_score": float(differences.max())}

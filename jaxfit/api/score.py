@@ -15,7 +15,7 @@ from jaxfit.jobs.score import score_in_place, score_inputs
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.turns import apply_matrix, rotation_from_vector
 from jaxfit.parallel.monitor import Monitor
-from jaxfit.refine.rigid import Footprint, Grid, score_pose
+from jaxfit.refine.rigid import Footprint, PackedMap, score_pose
 
 
 def score(
@@ -47,7 +47,7 @@ class ScoreInputs:
 
     centre_xyz: np.ndarray  # the model's centre of mass, which rotations turn about
     _axes: np.ndarray
-    _grid: Grid
+    _grid: PackedMap
     _footprint: Footprint
     _normalised: bool = field(metadata={"static": True})
 

@@ -132,7 +132,7 @@ def assemble_bodies(
             models = np.array([candidate.model for candidate in placed])
             obstacle = _solid_in_place(fixed) if fixed else None
             poses = refine_jointly(
-                target.level(*level, settings).density, obstacle, bodies, templates, models, poses
+                target.filtered(*level, settings).density, obstacle, bodies, templates, models, poses
             )
 
     solutions: list[list[Solution]] = [[] for _ in bodies]

@@ -49,19 +49,19 @@ class Search:
         )
 
     def peaks(self, count: int) -> np.ndarray:
-        separation = PEAK_SEPARATION * self.body.gyration_radius / self.problem.level.density.voxel_size
+        separation = PEAK_SEPARATION * self.body.gyration_radius / self.problem.filtered.density.voxel_size
         return watershed_peaks(self.problem, self.winners.scores, separation_voxels=separation, count=count)
 
     def candidates(self, count: int) -> Poses:
         """The peaks, then other good positions with another rotation: off the grid, those may win."""
         runners_up = np.argsort(-self.winners.scores, kind="stable")[: 32 * count]
         poses = self.poses(np.concatenate([self.peaks(-(-count // 2)), runners_up]))
-        reach = 0.75 * min(self.problem.level.resolution, self.body.gyration_radius)
+        reach = 0.75 * min(self.problem.filtered.resolution, self.body.gyration_radius)
         return poses.take(keep_apart(self.body.pose_coordinates(poses), reach, count))
 
 
 def make_problem(target: Target, body: Body, resolution: float, voxel: float, settings: Settings) -> Problem:
-    level = target.level(resolution, voxel, settings)
+    level = target.filtered(resolution, voxel, settings)
     reach = regrid(target.reach(body), level.density)
     return Problem(level, make_template(body, resolution, voxel, settings), reach >= min(1, reach.max()))
 
@@ -93,12 +93,12 @@ def refine_candidates(
     poses = search.candidates(count)
     background = search.poses(spread_by_weight(np.ones(search.problem.position_count), BACKGROUND_POSES))
 
-    largest = target.level(*plan.levels[-1], settings).density.values_zyx.shape
+    largest = target.filtered(*plan.levels[-1], settings).density.values_zyx.shape
     size = int(np.clip(math.prod(n + 2 for n in largest), 2**21, 2**23 - 1))
     for number, level in enumerate(plan.levels, 1):
         # One size for all levels is one compiled program; only a very large level is worth its own.
-        filtered = target.level(*level, settings)
-        grid = devices.resident(filtered, size, partial(rigid.make_grid, filtered.density, at_least=size))
+        filtered = target.filtered(*level, settings)
+        grid = devices.resident(filtered, size, partial(rigid.pack_map, filtered.density, at_least=size))
         template = make_template(body, *level, settings)
         footprint = rigid.make_footprint(template, ROUGH_POINTS)
         poses = refine_poses(grid, footprint, join_poses(background, poses), ROUGH_STEPS, settings)
@@ -123,7 +123,7 @@ def distinct(body: Body, poses: Poses, rmsd: float, count: int) -> Poses:
 
 
 def refine_poses(
-    grid: rigid.Grid, footprint: rigid.Footprint, poses: Poses, steps: int, settings: Settings
+    grid: rigid.PackedMap, footprint: rigid.Footprint, poses: Poses, steps: int, settings: Settings
 ) -> Poses:
     if settings.refine == "powell" and steps:
         return refine_by_powell(grid, footprint, poses, normalised=settings.normalised)

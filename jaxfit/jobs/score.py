@@ -19,10 +19,10 @@ LOCAL_STEPS = 40
 
 def score_inputs(
     target: Target, body: Body, resolution: float, settings: Settings
-) -> tuple[rigid.Grid, rigid.Footprint]:
+) -> tuple[rigid.PackedMap, rigid.Footprint]:
     level = resolution, refinement_voxel(target, resolution)
     footprint = rigid.make_footprint(make_template(body, *level, settings), FINE_POINTS)
-    return rigid.make_grid(target.level(*level, settings).density), footprint
+    return rigid.pack_map(target.filtered(*level, settings).density), footprint
 
 
 def score_in_place(target: Target, whole: Target, body: Body, settings: Settings, *, move: bool) -> PoseScore:

@@ -63,7 +63,7 @@ def find_symmetry(target: Target, name: str) -> Symmetry:
         )
 
     def prepared(resolution: float, count: int) -> tuple[DensityMap, np.ndarray]:
-        level = target.level(resolution, resolution / 4, Settings()).density
+        level = target.filtered(resolution, resolution / 4, Settings()).density
         chosen = spread_by_weight(regrid(target.envelope, level).ravel(), count)
         return level, level.to_xyz(np.stack(np.unravel_index(chosen, level.values_zyx.shape), axis=1))
 

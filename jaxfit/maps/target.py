@@ -32,7 +32,7 @@ REACH_SHARE = 0.7  # of the overlap that a body has with its own envelope
 
 
 @dataclass(frozen=True, eq=False)
-class Level:
+class FilteredMap:
     """The map at one resolution: trimmed, filtered, and scaled to variance 1 in its envelope."""
 
     density: DensityMap
@@ -67,7 +67,7 @@ class Target:
     envelope: DensityMap  # 1 in the molecule, 0 in solvent, on a coarse grid
     solvent: float  # the density outside the envelope
     mask: DensityMap | None = None  # the user's; density outside it is ignored
-    _levels: dict[tuple, Level] = field(default_factory=dict, init=False, repr=False)
+    _filtered: dict[tuple, FilteredMap] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def box_zyx(self) -> np.ndarray:
@@ -119,9 +119,9 @@ class Target:
             self.mask and flip(self.mask),
         )
 
-    def level(self, resolution: float, voxel_size: float, settings: Settings) -> Level:
+    def filtered(self, resolution: float, voxel_size: float, settings: Settings) -> FilteredMap:
         key = (resolution, voxel_size, settings.laplacian, settings.dtype)
-        if key not in self._levels:
+        if key not in self._filtered:
             sigma = SIGMA_PER_RESOLUTION * np.sqrt(max(resolution**2 - self.resolution**2, 0))
             level = resample(self.uncut, voxel_size, sigma=sigma, box_zyx=self.box_zyx)
             values = level.values_zyx.astype(settings.dtype, copy=False)
@@ -131,8 +131,8 @@ class Target:
             values /= float(inside.std(dtype=float)) or 1
             if self.mask is not None:
                 values *= regrid(self.mask, level)
-            self._levels[key] = Level(level, resolution, inside.size * step**3)
-        return self._levels[key]
+            self._filtered[key] = FilteredMap(level, resolution, inside.size * step**3)
+        return self._filtered[key]
 
     def reach(self, body: Body) -> DensityMap:
         """At least 1 wherever the body's centre could be.

@@ -13,7 +13,7 @@ from jaxfit.ops.sizes import round_up
 from jaxfit.ops.turns import apply_matrix
 
 
-class Volume(NamedTuple):
+class PackedVolume(NamedTuple):
     """A volume whose shape is data, so that one compiled program serves many shapes."""
 
     flat: jax.Array | np.ndarray
@@ -21,19 +21,19 @@ class Volume(NamedTuple):
     start: jax.Array | None = None  # where it begins, if `flat` holds several
 
 
-Sampler = Callable[[Volume, jax.Array], jax.Array]
+Sampler = Callable[[PackedVolume, jax.Array], jax.Array]
 
 
-def as_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> Volume:
+def pack_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> PackedVolume:
     """Pack an array for `sample`, inside a border of zeros that stands for all the space outside."""
     shape = np.array(values_zyx.shape, np.int32) + 2
     used = int(np.prod(shape, dtype=np.int64))
     flat = np.zeros(round_up(max(used, at_least), per_octave=1 if used < 2**23 else 4), values_zyx.dtype)
     flat[:used].reshape(shape)[1:-1, 1:-1, 1:-1] = values_zyx
-    return Volume(flat, shape)
+    return PackedVolume(flat, shape)
 
 
-def locate(volume: Volume, index_zyx: jax.Array) -> tuple[jax.Array, list[jax.Array], tuple]:
+def locate(volume: PackedVolume, index_zyx: jax.Array) -> tuple[jax.Array, list[jax.Array], tuple]:
     """For each point its cell's first corner in `flat` and its fractions along z, y, x; and the strides."""
     corner, fractions = jnp.zeros(index_zyx.shape[1:], jnp.int32), []
     for axis in range(3):
@@ -47,8 +47,8 @@ def locate(volume: Volume, index_zyx: jax.Array) -> tuple[jax.Array, list[jax.Ar
     return corner if volume.start is None else corner + volume.start, fractions, strides
 
 
-def sample(volume: Volume, index_zyx: jax.Array) -> jax.Array:
-    """Values at fractional indices (3, ...) of the array that `as_volume` packed; zero outside it."""
+def sample(volume: PackedVolume, index_zyx: jax.Array) -> jax.Array:
+    """Values at fractional indices (3, ...) of the array that `pack_volume` packed; zero outside it."""
     corner, fractions, strides = locate(volume, index_zyx)
 
     # In lax: every run traces this several times, and jnp's operators are slow to trace.
@@ -70,7 +70,7 @@ def take(flat: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:
 
 
 def rotate(
-    cube: Volume, rotation: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
+    cube: PackedVolume, rotation: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
 ) -> jax.Array:
     """A cube turned by `rotation` about its centre, read at offsets (3, n) from that centre."""
     inverse_zyx = rotation.T[::-1, ::-1]
@@ -80,7 +80,7 @@ def rotate(
 
 @partial(jax.jit, static_argnames="sampler")
 def rotate_cubes(
-    cubes: Sequence[Volume], rotations: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
+    cubes: Sequence[PackedVolume], rotations: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
 ) -> list[jax.Array]:
     """Each cube under each of a batch of rotations: one (rotations, offsets) array a cube."""
     turned = [

@@ -7,12 +7,12 @@ the three fractions: the weights of the eight corners are rounded too.
 import jax
 import jax.numpy as jnp
 
-from jaxfit.ops.sampling import Volume, locate, take
+from jaxfit.ops.sampling import PackedVolume, locate, take
 
 STEPS = 256  # a weight has eight bits
 
 
-def sample_like_texture(volume: Volume, index_zyx: jax.Array) -> jax.Array:
+def sample_like_texture(volume: PackedVolume, index_zyx: jax.Array) -> jax.Array:
     """`trilinear.sample` with corner weights that are whole 256ths, shared out along z, then x, then y."""
     corner, (z, y, x), (plane, row, column) = locate(volume, _rounded(index_zyx))
     total = jnp.zeros_like(z)

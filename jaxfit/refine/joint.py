@@ -13,19 +13,19 @@ from jaxfit.maps.template import Template
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.ops.sampling import Volume
+from jaxfit.ops.sampling import PackedVolume
 from jaxfit.ops.scores import kernel_and_weights, score_values
 from jaxfit.ops.sizes import pad_to, round_up
 from jaxfit.ops.turns import apply_matrix
 from jaxfit.refine.rigid import (
     Footprint,
-    Grid,
+    PackedMap,
     PoseArrays,
     climb,
     displace,
     make_footprint,
-    make_grid,
-    sample_grid,
+    pack_map,
+    sample_map,
 )
 
 POINTS, STEPS = 4096, 30
@@ -36,10 +36,10 @@ TOUCHING = 0.5  # `solid_of` has this value where two bodies merely touch
 class _Assembly(NamedTuple):
     """`templates`, `solids`, `footprints` and `landmarks_xyz` have a leading axis over the models."""
 
-    map: Grid
-    obstacle: Grid  # the solid of what is fixed
-    templates: Grid
-    solids: Grid
+    map: PackedMap
+    obstacle: PackedMap  # the solid of what is fixed
+    templates: PackedMap
+    solids: PackedMap
     footprints: Footprint
     landmarks_xyz: np.ndarray
     models: np.ndarray  # (bodies,)
@@ -65,8 +65,8 @@ def refine_jointly(
     slots = min(len(models), round_up(near.sum(1).max()))
     order = np.argsort(~near, axis=1, kind="stable")[:, :slots]
     assembly = _Assembly(
-        make_grid(level),
-        make_grid(obstacle or DensityMap(np.zeros((1, 1, 1), dtype), 1.0), at_least=0),
+        pack_map(level),
+        pack_map(obstacle or DensityMap(np.zeros((1, 1, 1), dtype), 1.0), at_least=0),
         _stack([template.density for template in templates]),
         _stack([solid_of(body) for body in bodies]),
         jax.tree.map(
@@ -83,11 +83,11 @@ def refine_jointly(
     return Poses(*(np.array(field, float) for field in found))
 
 
-def _stack(maps: Sequence[DensityMap]) -> Grid:
-    grids = [make_grid(density, at_least=0) for density in maps]
+def _stack(maps: Sequence[DensityMap]) -> PackedMap:
+    grids = [pack_map(density, at_least=0) for density in maps]
     size = max(len(grid.volume.flat) for grid in grids)
     grids = [
-        grid._replace(volume=Volume(pad_to(np.asarray(grid.volume.flat), size), grid.volume.shape_zyx))
+        grid._replace(volume=PackedVolume(pad_to(np.asarray(grid.volume.flat), size), grid.volume.shape_zyx))
         for grid in grids
     ]
     return jax.tree.map(lambda *parts: np.stack(parts), *grids)
@@ -103,16 +103,16 @@ def _refine(
     def measure(turns: jax.Array, centres: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each body's score and clash."""
 
-        def total(grids: Grid, others: jax.Array, points_xyz: jax.Array) -> jax.Array:
+        def total(grids: PackedMap, others: jax.Array, points_xyz: jax.Array) -> jax.Array:
             def one(other: jax.Array) -> jax.Array:
                 model = assembly.models[other]
-                volume = Volume(
+                volume = PackedVolume(
                     grids.volume.flat.ravel(),
                     grids.volume.shape_zyx[model],
                     model * grids.volume.flat.shape[1],
                 )
-                grid = Grid(volume, grids.origin_xyz[model], grids.voxel_size[model])
-                return (other >= 0) * sample_grid(
+                grid = PackedMap(volume, grids.origin_xyz[model], grids.voxel_size[model])
+                return (other >= 0) * sample_map(
                     grid, apply_matrix(turns[other].T, points_xyz - centres[other, :, None])
                 )
 
@@ -131,10 +131,8 @@ def _refine(
             kernel, weights = kernel_and_weights(
                 modelled, jnp.asarray(footprint.weights), normalised=normalised
             )
-            score = score_values(
-                kernel, weights, sample_grid(assembly.map, points_xyz), normalised=normalised
-            )
-            depth = total(assembly.solids, neighbours, landmarks_xyz).sum(0) + sample_grid(
+            score = score_values(kernel, weights, sample_map(assembly.map, points_xyz), normalised=normalised)
+            depth = total(assembly.solids, neighbours, landmarks_xyz).sum(0) + sample_map(
                 assembly.obstacle, landmarks_xyz
             )
             return score, jnp.mean((jnp.maximum(depth - TOUCHING, 0) / (1 - TOUCHING)) ** 2)

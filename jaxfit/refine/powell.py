@@ -6,12 +6,12 @@ import jax
 import numpy as np
 
 from jaxfit.models.poses import Poses
-from jaxfit.refine.rigid import Footprint, Grid, displace, score_pose
+from jaxfit.refine.rigid import Footprint, PackedMap, displace, score_pose
 
 
 @partial(jax.jit, static_argnames="normalised")
 def _moved(
-    grid: Grid,
+    grid: PackedMap,
     footprint: Footprint,
     rotation: jax.Array,
     centre_xyz: jax.Array,
@@ -22,7 +22,7 @@ def _moved(
     return *pose, score_pose(grid, footprint, *pose, normalised=normalised)
 
 
-def refine_by_powell(grid: Grid, footprint: Footprint, poses: Poses, *, normalised: bool) -> Poses:
+def refine_by_powell(grid: PackedMap, footprint: Footprint, poses: Poses, *, normalised: bool) -> Poses:
     from scipy.optimize import minimize  # slow to import, and seldom needed
 
     dtype = footprint.kernel.dtype

@@ -12,7 +12,7 @@ import optax
 from jaxfit.maps.template import Template
 from jaxfit.models.body import spread_by_weight
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.ops.sampling import Volume, as_volume, sample
+from jaxfit.ops.sampling import PackedVolume, pack_volume, sample
 from jaxfit.ops.scores import kernel_and_weights, ncc, score_values
 from jaxfit.ops.turns import apply_matrix, rotation_from_vector
 
@@ -24,10 +24,10 @@ PoseArrays = tuple[jax.Array, jax.Array]  # rotations and centres
 ScoreAndSlope = Callable[[PoseArrays], tuple[jax.Array, jax.Array]]
 
 
-class Grid(NamedTuple):
+class PackedMap(NamedTuple):
     """A map, for sampling in Å."""
 
-    volume: Volume
+    volume: PackedVolume
     origin_xyz: np.ndarray
     voxel_size: np.ndarray
 
@@ -41,10 +41,10 @@ class Footprint(NamedTuple):
     whitening: np.ndarray  # (6, 6): from coordinates in which the peak is round, to (rotation vector, shift)
 
 
-def make_grid(density: DensityMap, *, at_least: int = 2**21) -> Grid:
+def pack_map(density: DensityMap, *, at_least: int = 2**21) -> PackedMap:
     """`at_least` pads it, so that maps of different sizes can share a compiled program."""
     origin, voxel = (np.array(x, density.values_zyx.dtype) for x in (density.origin_xyz, density.voxel_size))
-    return Grid(as_volume(density.values_zyx, at_least=at_least), origin, voxel)
+    return PackedMap(pack_volume(density.values_zyx, at_least=at_least), origin, voxel)
 
 
 def make_footprint(template: Template, count: int) -> Footprint:
@@ -74,17 +74,15 @@ def make_footprint(template: Template, count: int) -> Footprint:
     )
 
 
-def sample_grid(grid: Grid, points_xyz: jax.Array) -> jax.Array:
+def sample_map(grid: PackedMap, points_xyz: jax.Array) -> jax.Array:
     """The map at points (3, n)."""
     return sample(grid.volume, ((points_xyz - grid.origin_xyz[:, None]) / grid.voxel_size)[::-1])
 
 
 def score_pose(
-    grid: Grid, footprint: Footprint, rotation: jax.Array, centre_xyz: jax.Array, *, normalised: bool
+    grid: PackedMap, footprint: Footprint, rotation: jax.Array, centre_xyz: jax.Array, *, normalised: bool
 ) -> jax.Array:
-    values = sample_grid(
-        grid, apply_matrix(rotation, jnp.asarray(footprint.points_xyz)) + centre_xyz[:, None]
-    )
+    values = sample_map(grid, apply_matrix(rotation, jnp.asarray(footprint.points_xyz)) + centre_xyz[:, None])
     return score_values(
         jnp.asarray(footprint.kernel), jnp.asarray(footprint.weights), values, normalised=normalised
     )
@@ -129,7 +127,7 @@ def climb(
 
 
 def refine_batch(
-    shared: tuple[Grid, Footprint, jax.Array, jax.Array], poses: PoseArrays, *, normalised: bool
+    shared: tuple[PackedMap, Footprint, jax.Array, jax.Array], poses: PoseArrays, *, normalised: bool
 ) -> tuple[jax.Array, ...]:
     """A batch of poses after refinement, and their scores; zero steps only score them.
 
@@ -144,7 +142,7 @@ def refine_batch(
             jax.lax.dynamic_slice_in_dim(x, chunk * CHUNK, CHUNK, -1) for x in footprint[:3]
         )
         values, pull_back = jax.vjp(
-            partial(sample_grid, grid), apply_matrix(pose[0], points_xyz) + pose[1][:, None]
+            partial(sample_map, grid), apply_matrix(pose[0], points_xyz) + pose[1][:, None]
         )
         values, gradients = jax.lax.optimization_barrier((values, *pull_back(jnp.ones_like(values))))
         gradients = apply_matrix(pose[0].T, gradients)

@@ -24,7 +24,7 @@ def box_shape(problem: Problem) -> tuple[int, ...]:
 
 
 def map_spectra(problem: Problem) -> np.ndarray:
-    box = problem.box(problem.level.density.values_zyx, box_shape(problem))
+    box = problem.box(problem.filtered.density.values_zyx, box_shape(problem))
     return np.fft.rfftn(np.stack([box, box**2]), axes=(1, 2, 3))
 
 

@@ -48,7 +48,7 @@ def keep_apart(points: np.ndarray, distance: float, count: int) -> list[int]:
 
 def near_best_peaks(problem: Problem, scores: np.ndarray) -> np.ndarray:
     """The positions that a slightly better rotation could make one of the best peaks."""
-    reach = 1 + problem.level.oversampling
+    reach = 1 + problem.filtered.oversampling
     peaks = watershed_peaks(problem, scores, separation_voxels=reach, count=POLISHED_PEAKS)
     around = problem.flat_positions[peaks, None] + problem.flat_offsets(ball_offsets(reach))
     found = np.minimum(np.searchsorted(problem.flat_positions, around), len(scores) - 1)

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from jaxfit.maps.filters import bounding_box, cut_box
-from jaxfit.maps.target import Level
+from jaxfit.maps.target import FilteredMap
 from jaxfit.maps.template import Template
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.ops.sampling import Volume, as_volume
+from jaxfit.ops.sampling import PackedVolume, pack_volume
 from jaxfit.ops.sizes import pad_to, round_up
 from jaxfit.parallel import devices
 from jaxfit.parallel.monitor import digest
@@ -34,9 +34,9 @@ class Problem:
     that ball at every position, so no pose wraps round.
     """
 
-    level: Level
+    filtered: FilteredMap
     template: Template
-    allowed_zyx: np.ndarray = field(repr=False)  # bool, on the level's grid
+    allowed_zyx: np.ndarray = field(repr=False)  # bool, on the filtered map's grid
 
     @cached_property
     def radius(self) -> int:
@@ -47,8 +47,8 @@ class Problem:
         return self.template.cubes(self.radius)
 
     @cached_property
-    def cube_volumes(self) -> list[Volume]:
-        return devices.replicate([as_volume(cube) for cube in self.cubes])
+    def cube_volumes(self) -> list[PackedVolume]:
+        return devices.replicate([pack_volume(cube) for cube in self.cubes])
 
     @cached_property
     def span_zyx(self) -> np.ndarray:
@@ -69,7 +69,7 @@ class Problem:
         return self.positions_zyx.shape[1]
 
     def box(self, values_zyx: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Out of an array on the level's grid, a box that starts one radius before the span."""
+        """Out of an array on the filtered map's grid, a box that starts one radius before the span."""
         return cut_box(values_zyx, self.span_zyx[0] - self.radius, shape)
 
     @property
@@ -78,15 +78,15 @@ class Problem:
         return round_up(max(self.radius, 16), per_octave=4)
 
     def flat_maps(self, *, thinned: bool = False) -> list[jax.Array]:
-        """The level's map, or its thinned map and square, bordered and flat on the devices."""
+        """The filtered map, or it and its square thinned, bordered and flat on the devices."""
 
         def flatten() -> list[np.ndarray]:
-            maps = self.level.thinned if thinned else [self.level.density.values_zyx]
+            maps = self.filtered.thinned if thinned else [self.filtered.density.values_zyx]
             flats = [np.pad(values, self._border).ravel() for values in maps]
             size = round_up(max(flats[0].size, 2**21), per_octave=1)
             return [pad_to(flat, size) for flat in flats]
 
-        return devices.resident(self.level, ("flat", thinned, self._border), flatten)
+        return devices.resident(self.filtered, ("flat", thinned, self._border), flatten)
 
     def flat_offsets(self, offsets_zyx: np.ndarray) -> np.ndarray:
         """Offsets (3, ...) in voxels as offsets into `flat_maps`."""
@@ -98,18 +98,18 @@ class Problem:
         return self.flat_offsets(self.positions_zyx + (self.span_zyx[0] + self._border)[:, None])
 
     def centres_xyz(self, positions: np.ndarray) -> np.ndarray:
-        return self.level.density.to_xyz(self.positions_zyx[:, positions].T + self.span_zyx[0])
+        return self.filtered.density.to_xyz(self.positions_zyx[:, positions].T + self.span_zyx[0])
 
     def score_map(self, scores: np.ndarray) -> DensityMap:
         """Scores as a map that overlays the input; zero where the search did not go."""
         values = np.zeros(self.allowed_zyx.shape, np.float32)
         values[self.allowed_zyx] = scores
-        return DensityMap(values, self.level.density.voxel_size, self.level.density.origin_xyz, "score")
+        return DensityMap(values, self.filtered.density.voxel_size, self.filtered.density.origin_xyz, "score")
 
     def fingerprint(self, engine: str, rotations: np.ndarray, settings: Settings) -> str:
         """A name for this search that changes with anything that could change its result."""
         options = engine, settings.score, settings.rotation, self.allowed_zyx.shape
-        return digest(options, self.level.density.values_zyx, self.allowed_zyx, *self.cubes, rotations)
+        return digest(options, self.filtered.density.values_zyx, self.allowed_zyx, *self.cubes, rotations)
 
 
 def ball_offsets(radius: int, *, step: int = 1, octant: bool = False) -> np.ndarray:

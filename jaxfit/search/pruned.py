@@ -58,7 +58,9 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
 def operations(problem: Problem, rotation_count: int) -> float:
     box, (depth, height, width), side = fft.box_shape(problem), output_shape(problem), len(problem.cubes[0])
     a, b, c = (
-        np.array(box) * min(1, 4 * problem.level.density.voxel_size / problem.level.resolution) / (1, 1, 2)
+        np.array(box)
+        * min(1, 4 * problem.filtered.density.voxel_size / problem.filtered.resolution)
+        / (1, 1, 2)
     )
     forward = side * c * (4 * side * side + 8 * side * b + 8 * a * b)
     inverse = depth * c * (8 * a * b + 8 * height * b + 4 * height * width)
@@ -71,7 +73,7 @@ def _band_limit(problem: Problem) -> float:
     filters = kernel_and_weights(*(cube.ravel() for cube in problem.cubes), normalised=normalised)
     modes = np.maximum(SHELL_CYCLES, SHELL_CYCLES[1]) ** 2  # in each shell, in proportion
     limit = 0.0
-    for taps, map_power in list(zip(filters, problem.level.power, strict=True))[: 1 + normalised]:
+    for taps, map_power in list(zip(filters, problem.filtered.power, strict=True))[: 1 + normalised]:
         padded = cut_box(taps.reshape((side,) * 3), np.zeros(3, int), (max(side, 64),) * 3)
         shared = (radial_power(padded) * map_power / modes)[1:]
         limit = max(

@@ -61,7 +61,7 @@ def place_copies(target: Target, copies: Copies, settings: Settings) -> Placemen
 
 def refine_peaks(target: Target, body: Body, plan: Plan, poses: Poses, settings: Settings) -> Poses:
     for level in plan.levels:
-        grid = devices.replicate(rigid.make_grid(target.level(*level, settings).density))
+        grid = devices.replicate(rigid.pack_map(target.filtered(*level, settings).density))
         footprint = rigid.make_footprint(make_template(body, *level, settings), FINE_POINTS)
         poses = refine_poses(grid, footprint, poses, ROUGH_STEPS + FINE_STEPS, settings)
     return poses

@@ -16,7 +16,7 @@ from jaxfit.models.assembly_rmsd import assembly_rmsd
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.rotation_sets import uniform_rotations
-from jaxfit.ops.sampling import as_volume, box_offsets, rotate_cubes, sample
+from jaxfit.ops.sampling import box_offsets, pack_volume, rotate_cubes, sample
 from jaxfit.ops.texture_model import sample_like_texture
 from jaxfit.parallel import devices
 from jaxfit.search import texture
@@ -87,7 +87,7 @@ def _rotator(cube: np.ndarray, method: str) -> tuple[Callable[[], jax.Array], np
         textures, turn = texture.Textures([cube]), jax.jit(texture.rotate_cubes, static_argnums=2)
         # The closure keeps `textures`, and so its handles, alive.
         return lambda: turn(textures.handles, batch, len(cube))[0], rotations
-    volume, offsets = jax.device_put((as_volume(cube), box_offsets(cube.shape).astype(np.float32)), device)
+    volume, offsets = jax.device_put((pack_volume(cube), box_offsets(cube.shape).astype(np.float32)), device)
     sampler = sample_like_texture if method == "texture-model" else sample
     return lambda: rotate_cubes([volume], batch, offsets, sampler=sampler)[0], rotations
 
@@ -108,7 +108,7 @@ def _time_rotation(cube: np.ndarray, method: str, repeats: int) -> Row:
     row = {"rotations_per_s": round(len(rotations) / min(seconds), 1), **_errors(found - exact, "")}
     if method == "texture":
         offsets = offsets_zyx.astype(np.float32)
-        (modelled,) = rotate_cubes([as_volume(cube)], rotations[-1:], offsets, sampler=sample_like_texture)
+        (modelled,) = rotate_cubes([pack_volume(cube)], rotations[-1:], offsets, sampler=sample_like_texture)
         gaps = found - np.asarray(modelled)[0]
         same = abs(gaps) <= 1e-5 * found  # as far as float32 can tell
         row |= _errors(gaps, "_from_model") | {"share_as_modelled": float(same.mean(where=found > 0.01))}

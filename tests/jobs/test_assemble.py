@@ -92,7 +92,7 @@ def test_joint_refinement_pulls_bodies_home_and_out_of_each_other():
         ]
     )
     squeezed = Poses(rotations, 0.85 * centres_xyz + 0.15 * centres_xyz.mean(0), np.zeros(3))
-    level = make_target(density, planted.RESOLUTION).level(planted.RESOLUTION, 2.5, settings).density
+    level = make_target(density, planted.RESOLUTION).filtered(planted.RESOLUTION, 2.5, settings).density
     refined = refine_jointly(
         level,
         None,

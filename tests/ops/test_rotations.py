@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit.maps.interpolation import sample_on_host
 from jaxfit.ops.rotation_sets import rotation_set
-from jaxfit.ops.sampling import as_volume, box_offsets, rotate_cubes
+from jaxfit.ops.sampling import box_offsets, pack_volume, rotate_cubes
 from jaxfit.ops.texture_model import sample_like_texture
 from jaxfit.ops.turns import rotation_from_vector
 from jaxfit.search.lowrank import harmonics
@@ -48,7 +48,7 @@ def test_trilinear_rotation_agrees_with_scipy():
     index_zyx = (rotation.T @ offsets[::-1])[::-1] + 4
     expected = ndimage.map_coordinates(cube, index_zyx, order=1, mode="grid-constant")
     np.testing.assert_allclose(
-        rotate_cubes([as_volume(cube)], rotation[None], offsets)[0][0], expected, atol=1e-5
+        rotate_cubes([pack_volume(cube)], rotation[None], offsets)[0][0], expected, atol=1e-5
     )
     np.testing.assert_allclose(sample_on_host(cube, index_zyx), expected, atol=1e-5)
 
@@ -67,7 +67,7 @@ def test_trilinear_rotation_agrees_with_scipy():
 def test_the_texture_model_gives_the_corner_weights_read_off_an_h100(place_zyx, weights):
     index_zyx = np.float32(place_zyx) / 256
     corners = np.eye(8, dtype=np.float32).reshape(8, 2, 2, 2)
-    assert [256 * sample_like_texture(as_volume(corner), index_zyx) for corner in corners] == weights
+    assert [256 * sample_like_texture(pack_volume(corner), index_zyx) for corner in corners] == weights
 
 
 def test_harmonics_are_orthonormal_under_the_quadrature():

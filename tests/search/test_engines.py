@@ -30,7 +30,7 @@ def direct_score(problem, rotation, position, score):
     template, mask = (
         ndimage.map_coordinates(c.astype(float), source, order=1, mode="grid-constant") for c in problem.cubes
     )
-    level = problem.level.density
+    level = problem.filtered.density
     centre = np.rint(level.to_index_zyx(problem.centres_xyz(np.array([position]))[0]))
     values = ndimage.map_coordinates(
         level.values_zyx.astype(float), offsets + centre[:, None], order=0, mode="grid-constant"

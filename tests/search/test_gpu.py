@@ -8,7 +8,7 @@ from search_cases import dense_problem
 
 import jaxfit
 from jaxfit.ops.rotation_sets import uniform_rotations
-from jaxfit.ops.sampling import as_volume, box_offsets, rotate_cubes
+from jaxfit.ops.sampling import box_offsets, pack_volume, rotate_cubes
 from jaxfit.ops.texture_model import sample_like_texture
 from jaxfit.search import engines, texture
 from jaxfit.search.lowrank import exact, products
@@ -45,8 +45,8 @@ def test_the_model_of_eight_bit_weights_is_close_to_the_hardware():
     rotations, offsets = uniform_rotations(16).astype(np.float32), box_offsets(cube.shape).astype(np.float32)
     textures = texture.Textures([cube])
     (hardware,) = jax.jit(texture.rotate_cubes, static_argnums=2)(textures.handles, rotations, len(cube))
-    (exact,) = rotate_cubes([as_volume(cube)], rotations, offsets)
-    (modelled,) = rotate_cubes([as_volume(cube)], rotations, offsets, sampler=sample_like_texture)
+    (exact,) = rotate_cubes([pack_volume(cube)], rotations, offsets)
+    (modelled,) = rotate_cubes([pack_volume(cube)], rotations, offsets, sampler=sample_like_texture)
     assert abs(hardware - exact).max() < 0.01
     assert np.std(hardware - modelled) < np.std(hardware - exact)
     # The rest are points that the last bit of a coordinate moves into the next 256th.

@@ -65,7 +65,7 @@ def make_bases(problem: Problem, tolerance: float) -> list[Basis]:
     Components are ranked by how much of their correlation with this map they carry. The kernel may
     lose `tolerance` of its power; the local variance, which is about 1, may be off by `tolerance` RMS.
     """
-    step, max_degree = problem.level.oversampling, _max_degree(problem)
+    step, max_degree = problem.filtered.oversampling, _max_degree(problem)
     radii, sphere = _shell_radii(problem.radius, step), harmonics.quadrature(max_degree)
     points_zyx = sphere.directions_zyx[..., None] * radii + problem.radius
     volumes = np.broadcast_to(sphere.ring_areas[:, None] * radii**2 * radii[1], points_zyx.shape[1:])
@@ -78,7 +78,7 @@ def make_bases(problem: Problem, tolerance: float) -> list[Basis]:
     for index in range(1 + problem.template.normalised):
         expansion = sphere.expand(filters[index].reshape(volumes.shape))
         hankel = _hankel_transforms(problem.radius, step, max_degree)
-        response = hankel * np.sqrt(problem.level.power[index][: hankel.shape[1], None]).astype(np.float32)
+        response = hankel * np.sqrt(problem.filtered.power[index][: hankel.shape[1], None]).astype(np.float32)
         bases.append(
             _principal_components(expansion, response, tolerance ** (1 + index), relative=index == 0)
         )
@@ -87,7 +87,7 @@ def make_bases(problem: Problem, tolerance: float) -> list[Basis]:
 
 def _max_degree(problem: Problem) -> int:
     cycles_round_the_rim = (
-        2 * np.pi * problem.radius * problem.level.density.voxel_size / problem.level.resolution
+        2 * np.pi * problem.radius * problem.filtered.density.voxel_size / problem.filtered.resolution
     )
     return min(MAX_DEGREE, 4 * int(cycles_round_the_rim / 4 + 1.5))
 
@@ -152,7 +152,7 @@ def _octant(radius: int, step: int, max_degree: int) -> tuple[np.ndarray, np.nda
 
 def octant_volumes(basis: Basis, problem: Problem) -> Iterator[tuple[slice, np.ndarray]]:
     """Each run's volumes in an eighth of the ball, (2l + 1, points). All at once would leave the cache."""
-    tents, angular = _octant(problem.radius, problem.level.oversampling, _table_degree(basis))
+    tents, angular = _octant(problem.radius, problem.filtered.oversampling, _table_degree(basis))
     for run, degree in basis.runs():
         yield run, (basis.profiles[run.start] @ tents) * angular[degree**2 : (degree + 1) ** 2]
 

@@ -55,10 +55,10 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
 
 def operations(problem: Problem, rotation_count: int, *, rank: float | None = None) -> float:
     """Without `rank`, from the template's size alone; infinite if the tables would not fit in memory."""
-    radius_in_waves = problem.radius * problem.level.density.voxel_size / problem.level.resolution
+    radius_in_waves = problem.radius * problem.filtered.density.voxel_size / problem.filtered.resolution
     rank = rank or 100 + 15 * radius_in_waves**3  # fitted to protein templates under the Laplacian
     ball = 4.2 * problem.radius**3
-    octant = ball / 8 / problem.level.oversampling**3
+    octant = ball / 8 / problem.filtered.oversampling**3
     if 4 * rank * (rank + octant + rotation_count) > LARGEST_TABLES:
         return np.inf
     per_position = 2 * rank * (rotation_count + octant) + RESCORING_COST * ball

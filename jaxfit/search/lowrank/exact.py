@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxfit.ops.sampling import Volume, rotate_cubes, take
+from jaxfit.ops.sampling import PackedVolume, rotate_cubes, take
 from jaxfit.ops.scores import kernel_and_weights, ncc
 from jaxfit.ops.sizes import pad_to
 from jaxfit.parallel import devices
@@ -28,7 +28,7 @@ def exact_scores(
     grouped = np.full(GROUP * groups.sum(), problem.flat_positions[0])
     grouped[slots] = problem.flat_positions[positions[order]]
 
-    dtype = problem.level.density.values_zyx.dtype
+    dtype = problem.filtered.density.values_zyx.dtype
     fused = dtype == np.float32 and can_fuse()
     offsets = exact_kernel.offsets_in_bricks(problem.radius) if fused else ball_offsets(problem.radius)
     size = devices.padded_size(offsets.shape[1], on_gpu_at_least=2**14, multiple=exact_kernel.WARP)
@@ -51,7 +51,7 @@ def exact_scores(
 
 
 def _score_groups(
-    shared: tuple[list[Volume], jax.Array, jax.Array, jax.Array],
+    shared: tuple[list[PackedVolume], jax.Array, jax.Array, jax.Array],
     groups: tuple[jax.Array, jax.Array],
     *,
     normalised: bool,

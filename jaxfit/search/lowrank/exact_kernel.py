@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.ops.sampling import Volume
+from jaxfit.ops.sampling import PackedVolume
 from jaxfit.ops.scores import ncc
 from jaxfit.search.problem import ball_offsets
 
@@ -27,7 +27,7 @@ def offsets_in_bricks(radius: int) -> np.ndarray:
 
 
 def score_groups(
-    shared: tuple[list[Volume], jax.Array, jax.Array, jax.Array],
+    shared: tuple[list[PackedVolume], jax.Array, jax.Array, jax.Array],
     groups: tuple[jax.Array, jax.Array],
     *,
     normalised: bool,

@@ -32,8 +32,8 @@ class Factors(NamedTuple):
 
 
 def make_factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dtype: str) -> Factors:
-    level = problem.level
-    offsets_zyx = ball_offsets(problem.radius, step=level.oversampling, octant=True)
+    filtered = problem.filtered
+    offsets_zyx = ball_offsets(problem.radius, step=filtered.oversampling, octant=True)
     points = devices.padded_size(offsets_zyx.shape[1], on_gpu_at_least=2048, multiple=8)
     volumes, rows, turnings = [], [], []
     # On a GPU a search of few rotations is over in milliseconds: all such share one program.
@@ -48,7 +48,7 @@ def make_factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dt
         row = np.empty(basis.rank, np.int32)
         for parity in range(8):
             row[parities == parity] = parity * depth + np.arange((parities == parity).sum())
-        table = np.zeros((8 * depth, points), level.density.values_zyx.dtype)
+        table = np.zeros((8 * depth, points), filtered.density.values_zyx.dtype)
         for run, values in octant_volumes(basis, problem):
             table[row[run], : offsets_zyx.shape[1]] = values
         volumes.append(table.reshape(8, depth, points))
@@ -60,7 +60,7 @@ def make_factors(problem: Problem, bases: list[Basis], rotations: np.ndarray, dt
     )
     padded[: len(rotations)], padded[len(rotations) :] = rotations, rotations[-1]
     return Factors(
-        problem.flat_maps(thinned=level.oversampling > 1)[: len(bases)],
+        problem.flat_maps(thinned=filtered.oversampling > 1)[: len(bases)],
         pad_to(problem.flat_offsets(MIRRORS_ZYX[:, :, None] * offsets_zyx[:, None]), points, axis=1),
         volumes,
         rows,
