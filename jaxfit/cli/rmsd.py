@@ -17,8 +17,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if "jax" not in sys.modules:  # a GPU takes longer to start than a CPU to finish
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    import jax
+
     from jaxfit.models.pairing import pair_atoms
     from jaxfit.models.reading import read_model
+    from jaxfit.ops.superposition import rmsd
 
     a, b = read_model(args.a), read_model(args.b)
     pairs = pair_atoms(a, b, only_ca=args.atoms == "ca")
@@ -31,12 +36,6 @@ def run(args: argparse.Namespace) -> None:
         )
     for note in notes:
         print(f"warning: {note}", file=sys.stderr)
-
-    if "jax" not in sys.modules:  # a GPU takes longer to start than a CPU to finish
-        os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    import jax
-
-    from jaxfit.ops.superposition import rmsd
 
     with jax.enable_x64():
         value = float(rmsd(pairs.a_xyz, pairs.b_xyz, superpose=args.superpose))

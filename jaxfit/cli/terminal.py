@@ -12,7 +12,7 @@ import numpy as np
 from jaxfit.errors import InputError
 from jaxfit.jobs.results import Solution
 from jaxfit.output.saved_state import has_state, load_state, save_state
-from jaxfit.parallel import devices
+from jaxfit.parallel import exchange
 from jaxfit.parallel.monitor import Monitor, State
 
 SAVE_SECONDS = 20.0  # JAXFIT_SAVE_SECONDS overrides it
@@ -68,7 +68,7 @@ class TerminalMonitor(Monitor):
     def restore(self, key: Callable[[], str]) -> State | None:
         state = load_state(self.output, key()) if self.output and self._found_state else None
         # Processes that see different files must not take different paths.
-        if len(set(devices.gather(np.array(state["done"] if state else 0, np.int64)))) > 1:
+        if len(set(exchange.gather(np.array(state["done"] if state else 0, np.int64)))) > 1:
             state = None
         if state:
             self.say("Resuming from the state that an earlier run saved.")

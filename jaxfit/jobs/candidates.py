@@ -15,7 +15,7 @@ from jaxfit.models.body import Body, spread_by_weight
 from jaxfit.models.poses import Poses, join_poses
 from jaxfit.ops.rotation_sets import rotation_set
 from jaxfit.ops.sizes import pad_to
-from jaxfit.parallel import devices
+from jaxfit.parallel import devices, sharding
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.refine import rigid
 from jaxfit.refine.powell import refine_by_powell
@@ -129,11 +129,11 @@ def refine_poses(
         return refine_by_powell(grid, footprint, poses, normalised=settings.normalised)
     points, kernel, weights = (pad_to(x, FINE_POINTS, axis=x.ndim - 1) for x in footprint[:3])
     chunks = np.int32(len(footprint.weights) // rigid.CHUNK)
-    found = devices.map_items(
+    found = sharding.map_items(
         rigid.refine_batch,
         (grid, rigid.Footprint(points, kernel, weights, footprint.whitening), chunks, np.int32(steps)),
         (poses.rotations.astype(settings.dtype), poses.centres_xyz.astype(settings.dtype)),
-        batch_size=320 if devices.on_gpu() else 8,
+        batch_size=devices.share_of(320) if devices.on_gpu() else 8,
         normalised=settings.normalised,
     )
     rotations, centres_xyz, scores = jax.tree.map(lambda array: array.astype(float), found)

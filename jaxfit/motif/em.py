@@ -10,7 +10,7 @@ from jax import Array
 from jaxfit.motif.sequences import DNA
 from jaxfit.motif.tiles import best_by_sequence, one_hot_windows
 from jaxfit.motif.windows import TILE, Windows
-from jaxfit.parallel import devices
+from jaxfit.parallel import devices, sharding
 
 ITERATIONS = 50
 TOLERANCE = 1e-3  # the distance between successive models at which one has converged
@@ -54,7 +54,7 @@ def refine(
         np.float32(2**30 / np.bincount(windows.owners).max()),
     )
     batch_size = GPU_BATCH if devices.on_gpu() else CPU_BATCH
-    scores, starts = devices.map_items(_converge, data, models, batch_size=batch_size, oops=oops)
+    scores, starts = sharding.map_items(_converge, data, models, batch_size=batch_size, oops=oops)
     return np.where(scores > NO_SITE / 2, scores, -np.inf), starts
 
 

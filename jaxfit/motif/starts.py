@@ -13,7 +13,7 @@ from scipy.special import xlogy
 
 from jaxfit.motif.tiles import best_by_sequence, one_hot_windows
 from jaxfit.motif.windows import TILE, Places, Windows
-from jaxfit.parallel import devices
+from jaxfit.parallel import devices, sharding
 
 SEED_WEIGHT = 1 / 3  # of a substring's own letter, beside the background: 1/2 in all for even DNA
 UNITS = 8  # steps of a window's score in one nat
@@ -76,7 +76,7 @@ def prepare_scan(
 
 def score_seeds(scan: Scan, seeds: np.ndarray) -> np.ndarray:
     """[seeds, levels]: FULL_WEIGHT times the weighted log likelihood ratio of each seed's best sites."""
-    return devices.map_items(
+    return sharding.map_items(
         _seed_ratios, scan, seeds.astype(np.int32), batch_size=batch_size(scan), half=devices.on_gpu()
     )
 

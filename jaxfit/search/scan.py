@@ -15,7 +15,7 @@ from jaxfit.ops.sampling import box_offsets, rotate_cubes, sample
 from jaxfit.ops.scores import kernel_and_weights, ncc
 from jaxfit.ops.sizes import round_up
 from jaxfit.ops.texture_model import sample_like_texture
-from jaxfit.parallel import devices
+from jaxfit.parallel import devices, sharding
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import texture
 from jaxfit.search.problem import Problem, Winners
@@ -50,7 +50,7 @@ def scan(
         bytes_per_rotation, -(-len(rotations) // BATCHES_PER_ROUND)
     )
     textures = texture.Textures(problem.cubes) if settings.rotation == "texture" else None
-    rounds = devices.stream(
+    rounds = sharding.stream(
         _best_of_round,
         (arrays, textures.handles if textures else problem.cube_volumes),
         (rotations.astype(settings.dtype), np.arange(len(rotations), dtype=np.int32)),
@@ -63,7 +63,7 @@ def scan(
         method=settings.rotation,
     )
     flat = np.ravel_multi_index(tuple(problem.positions_zyx), output_shape(problem))
-    for done, (scores, indices) in rounds:
+    for done, (scores, indices), _ in rounds:
         # Devices come in rotation order and a tie keeps the earlier, so their number does not matter.
         for device_scores, device_indices in zip(scores[:, flat], indices[:, flat], strict=True):
             better = device_scores > state["scores"]

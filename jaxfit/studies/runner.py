@@ -12,7 +12,7 @@ import numpy as np
 from jaxfit.errors import InputError
 from jaxfit.io.tables import write_csv
 from jaxfit.io.whole_files import write_atomically
-from jaxfit.parallel import devices
+from jaxfit.parallel import devices, exchange
 from jaxfit.studies.options import Options
 from jaxfit.studies.record import Record, make_identity
 from jaxfit.studies.study import Row, Study, digest, levels, say
@@ -40,12 +40,12 @@ def _measure(study: Study, options: Options, record: Record) -> None:
     numbers = np.arange(1, len(study.points) + 1)
     chosen = _chosen(options.text("only"), numbers)
     work = np.frombuffer(repr((study.label, study.points)).encode(), np.uint8)
-    if len(np.unique(devices.gather(np.array(int(digest(work), 16), np.uint64)))) > 1:
+    if len(np.unique(exchange.gather(np.array(int(digest(work), 16), np.uint64)))) > 1:
         raise InputError("the processes have different inputs; give all the same command and files")
     identity = make_identity(options, {"label": study.label, **study.inputs})
     rows = record.open(identity, overwrite=options["overwrite"]) if devices.is_first_process() else []
     # The first process alone decides what is left to do: the others may not even see the folder.
-    finished, chosen = devices.gather(np.stack([np.isin(numbers, levels(rows, "point")), chosen]))[0]
+    finished, chosen = exchange.gather(np.stack([np.isin(numbers, levels(rows, "point")), chosen]))[0]
     say(f"{record.name} on {study.label}: {finished.sum()} of {len(numbers)} points are already done")
     for number in numbers[chosen & ~finished].tolist():
         point, start = study.points[number - 1], time.perf_counter()

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import psutil
 
-from jaxfit.parallel import cluster, devices, runtime
+from jaxfit.parallel import cluster, exchange, runtime
 from jaxfit.search import engines
 
 
@@ -28,12 +28,12 @@ def main(searches_path: str, coordinator: str, processes: int, process_id: int, 
 
     def timed(engine: str) -> dict[str, float]:
         problem, rotations, settings = searches[engine]
-        devices.gather(np.zeros(1))  # start together
+        exchange.gather(np.zeros(1))  # start together
         start, cpu_start, sent = time.perf_counter(), time.process_time(), _bytes_sent()
         with jax.enable_x64(settings.precision == "double"):
             winners = engines.search(engine, problem, rotations, settings)
         spent = [time.perf_counter() - start, time.process_time() - cpu_start, _bytes_sent() - sent]
-        seconds, cpu_seconds, sent_bytes = devices.gather(np.array(spent)).T
+        seconds, cpu_seconds, sent_bytes = exchange.gather(np.array(spent)).T
         return {
             "seconds": seconds.max(),
             "cpu_seconds": cpu_seconds.sum(),

@@ -12,7 +12,7 @@ from jaxfit.jobs.candidates import Search, make_problem
 from jaxfit.jobs.plan import make_plan
 from jaxfit.maps.target import Target
 from jaxfit.ops.rotation_sets import rotation_set
-from jaxfit.parallel import devices
+from jaxfit.parallel import exchange
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import engines, fft
 from jaxfit.search.problem import Problem, Winners
@@ -44,7 +44,7 @@ class _Stopwatch(Monitor):
         self.rounds.append((time.perf_counter() - self.start, done))
         if (
             done < total
-            and devices.gather(np.array(self.rounds[-1][0] - self.rounds[0][0] >= self.limit_s))[0]
+            and exchange.gather(np.array(self.rounds[-1][0] - self.rounds[0][0] >= self.limit_s))[0]
         ):
             raise _EnoughTimed
 

@@ -17,7 +17,7 @@ from jaxfit.cli.options import settings_from
 from jaxfit.cli.terminal import TerminalMonitor
 from jaxfit.models.writing import write_model
 from jaxfit.output.saved_state import has_state
-from jaxfit.parallel import devices
+from jaxfit.parallel import devices, sharding
 from jaxfit.settings import Settings
 
 COMMAND = [sys.executable, "-m", "jaxfit"]
@@ -154,7 +154,7 @@ def test_the_command_and_python_have_the_same_defaults():
 def test_refusals_are_one_line_and_come_before_any_search(arguments, cause, tmp_path, monkeypatch, capsys):
     planted.write_inputs(tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(devices, "stream", None)
+    monkeypatch.setattr(sharding, "stream", None)
     monkeypatch.setattr(devices, "on_gpu", lambda: False)
     assert main(["fit", *arguments.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -38,11 +38,11 @@ MPIRUN = {"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_W
 EXCHANGING = """
 import sys, numpy
 from jaxfit import hosts
-from jaxfit.parallel import devices
+from jaxfit.parallel import exchange
 hosts.join_hosts(sys.argv[2], int(sys.argv[4]), int(sys.argv[6]))
 print("joined", flush=True)
 while True:
-    devices.gather(numpy.zeros(1))
+    exchange.gather(numpy.zeros(1))
 """
 
 

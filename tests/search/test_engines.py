@@ -11,7 +11,7 @@ from search_cases import body, dense_problem
 from jaxfit.jobs.candidates import Search
 from jaxfit.ops.rotation_sets import icosahedral_rotations, uniform_rotations
 from jaxfit.ops.scores import VARIANCE_FLOOR
-from jaxfit.parallel import devices
+from jaxfit.parallel import sharding
 from jaxfit.search import engines
 from jaxfit.search.lowrank import engine as lowrank
 from jaxfit.search.lowrank import exact, exact_kernel, products
@@ -130,7 +130,7 @@ def test_running_out_of_memory_halves_the_batch_and_loses_nothing():
         return 2 * batch
 
     np.testing.assert_array_equal(
-        devices.map_items(doubled, (), np.arange(21), batch_size=16), 2 * np.arange(21)
+        sharding.map_items(doubled, (), np.arange(21), batch_size=16), 2 * np.arange(21)
     )
     assert sizes == [16, 8, 4]
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.parallel import blas, devices
+from jaxfit.parallel import blas, devices, sharding
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.search.lowrank import products
 from jaxfit.search.lowrank.basis import make_bases
@@ -97,7 +97,7 @@ def _estimate_winners(
         "estimates": np.zeros(count, np.float32),
         "done": np.array(0),
     }
-    rounds = devices.stream(
+    rounds = sharding.stream(
         _winners_at,
         factors,
         problem.flat_positions,
@@ -105,10 +105,9 @@ def _estimate_winners(
         start=int(state["done"]),
         fused=fused,
     )
-    for done, (winners, estimates) in rounds:
-        start = int(state["done"])
-        state["winners"][start:done] = winners.ravel()[: done - start]
-        state["estimates"][start:done] = estimates.ravel()[: done - start]
+    for finished in rounds:
+        start, done = int(state["done"]), finished.done
+        state["winners"][start:done], state["estimates"][start:done] = finished.rows()
         state["done"] = np.array(done)
         monitor.offer(key, state)
         monitor.advance("searching", done, count)
@@ -119,7 +118,7 @@ def _best_of_rivals(
     problem: Problem, factors: Factors, rotations: np.ndarray, positions: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The best true score among the rotations with the best estimates, and its rotation."""
-    rivals = devices.map_items(
+    rivals = sharding.map_items(
         _rivals_at,
         (factors, np.int32(len(rotations))),
         problem.flat_positions[positions],

@@ -6,7 +6,7 @@ import numpy as np
 from jaxfit.ops.sampling import PackedVolume, rotate_cubes, take
 from jaxfit.ops.scores import kernel_and_weights, ncc
 from jaxfit.ops.sizes import pad_to
-from jaxfit.parallel import devices
+from jaxfit.parallel import devices, sharding
 from jaxfit.search.lowrank import exact_kernel
 from jaxfit.search.lowrank.products import can_fuse
 from jaxfit.search.problem import Problem, ball_offsets
@@ -38,7 +38,7 @@ def exact_scores(
     batch_size = (
         FUSED_BATCH if fused else devices.batch_size_for(size * dtype.itemsize * 8, 1024 * jax.device_count())
     )
-    found = devices.map_items(
+    found = sharding.map_items(
         exact_kernel.score_groups if fused else _score_groups,
         (problem.cube_volumes, points, *problem.flat_maps(), pad_to(problem.flat_offsets(offsets), size)),
         (np.repeat(rotations, groups, axis=0).astype(dtype), grouped.reshape(-1, GROUP)),
