@@ -8,7 +8,7 @@ defaults:
   - override hydra/job_logging: none
 
 name: ${hydra:runtime.choices.experiment}
-study: ${name}  # the module of jaxfit.studies, in any case
+study: ${name}  # a module of jaxfit.studies, in any case, or any module on Python's path
 size: default
 output: null  # outputs/NAME/OVERRIDES
 overwrite: false  # discard what the folder holds

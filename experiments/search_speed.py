@@ -18,12 +18,14 @@ import numpy as np
 from benchmarking import Table, timed
 
 from jaxfit.jobs.candidates import Search, make_problem
-from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur, cut_box
+from jaxfit.maps.boxes import cut_box
 from jaxfit.maps.simulation import point_density
 from jaxfit.maps.target import make_target
+from jaxfit.maps.twins import blur
 from jaxfit.models.body import make_body
 from jaxfit.models.reading import read_model
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 from jaxfit.ops.rotation_sets import icosahedral_rotations
 from jaxfit.parallel import devices, runtime
 from jaxfit.search import engines

@@ -26,11 +26,12 @@ from jaxfit.io.maps import read_map  # noqa: E402
 from jaxfit.io.tables import write_csv  # noqa: E402
 from jaxfit.jobs.fit import fit_body  # noqa: E402
 from jaxfit.jobs.verdict import Evidence  # noqa: E402
-from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur  # noqa: E402
 from jaxfit.maps.simulation import simulate_density  # noqa: E402
 from jaxfit.maps.target import make_target  # noqa: E402
+from jaxfit.maps.twins import blur  # noqa: E402
 from jaxfit.models.body import make_body  # noqa: E402
 from jaxfit.ops.density_map import DensityMap  # noqa: E402
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION  # noqa: E402
 from jaxfit.settings import Settings  # noqa: E402
 
 # Structures to simulate from, then (experimental map, its structure, resolution).

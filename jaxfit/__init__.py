@@ -1,11 +1,13 @@
 """jaxfit places atomic models in cryo-EM density maps. The names in `__all__` are its public surface."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from jaxfit.lazy import lazy_attributes
 
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from jaxfit import hosts, motif, ops, refine
     from jaxfit.api.assemble import assemble
     from jaxfit.api.fit import fit
     from jaxfit.api.score import pose_score, prepare_score, score
@@ -13,10 +15,14 @@ if TYPE_CHECKING:
     from jaxfit.api.simulate import simulate
     from jaxfit.errors import InputError, InputWarning
     from jaxfit.io.maps import read_map, write_map
+    from jaxfit.models.assembly_rmsd import assembly_rmsd
+    from jaxfit.models.model import make_model
     from jaxfit.models.reading import read_model
     from jaxfit.ops.density_map import DensityMap
+    from jaxfit.ops.scores import Score
     from jaxfit.ops.superposition import kabsch, rmsd
     from jaxfit.output.results import read_result, write_result
+    from jaxfit.search.exhaustive import exhaustive_search
 
 # Imported on first use, so that `jaxfit --help` needs neither JAX nor NumPy.
 _HOMES = {
@@ -30,20 +36,32 @@ _HOMES = {
     "errors": ["InputError", "InputWarning"],
     "io.maps": ["read_map", "write_map"],
     "models.reading": ["read_model"],
+    "models.assembly_rmsd": ["assembly_rmsd"],
+    "models.model": ["make_model"],
+    "ops.scores": ["Score"],
+    "search.exhaustive": ["exhaustive_search"],
     "output.results": ["read_result", "write_result"],
 }
 __all__ = [
     "DensityMap",
     "InputError",
     "InputWarning",
+    "Score",
     "assemble",
+    "assembly_rmsd",
+    "exhaustive_search",
     "fit",
+    "hosts",
     "kabsch",
+    "make_model",
+    "motif",
+    "ops",
     "pose_score",
     "prepare_score",
     "read_map",
     "read_model",
     "read_result",
+    "refine",
     "rmsd",
     "score",
     "screen",
@@ -51,13 +69,7 @@ __all__ = [
     "write_map",
     "write_result",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"jaxfit.{home}"), name)
-    raise AttributeError(f"module 'jaxfit' has no attribute {name!r}")
+__getattr__ = lazy_attributes(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

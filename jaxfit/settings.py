@@ -2,9 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral, Real
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from jaxfit.errors import InputError
+
+if TYPE_CHECKING:  # the commands' help needs the defaults, and must not wait for JAX
+    from jaxfit.ops.scores import Score
 
 CHOICES = {
     "score": ("ncc-laplacian", "ncc", "cc-laplacian", "cc"),
@@ -22,7 +28,7 @@ class Settings:
     """How to search and refine. docs/fitting.md explains each field; None means "choose for me"."""
 
     solutions: int = 10
-    score: str = "ncc-laplacian"
+    score: "str | Score" = "ncc-laplacian"  # or the import path of a Score, as my.module.my_score
     core_weighted: bool = False
     angle: float | None = None  # degrees between neighbouring rotations
     voxel: float | None = None  # Å between searched positions
@@ -37,7 +43,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
-            if getattr(self, name) not in choices:
+            if name != "score" and getattr(self, name) not in choices:
                 raise InputError(
                     f"{name} {getattr(self, name)!r} is unknown; use one of {', '.join(choices)}"
                 )
@@ -49,20 +55,39 @@ class Settings:
             require_positive("voxel", self.voxel, "Å")
         if self.angle is not None and not (isinstance(self.angle, Real) and 1 <= self.angle <= 90):
             raise InputError(f"angle is {self.angle!r}; give a step between 1 and 90 degrees")
-        if self.core_weighted and not self.normalised:
+        if self.score not in CHOICES["score"] and callable(self.scorer.compare):
+            if self.engine not in ("auto", "fft"):
+                raise InputError(f"{self.engine} cannot search with the comparison of {self.score}; use fft")
+        elif self.core_weighted and not self.normalised:
             raise InputError(f"core weighting is an option of NCC, not of {self.score}; use an ncc score")
         if self.rotation != "trilinear" and self.engine == "lowrank":
             raise InputError(f"the lowrank engine has no use for {self.rotation} rotation; use pruned or fft")
         if self.rotation == "texture" and self.precision == "double":
             raise InputError("texture hardware is single precision; leave out one of the two options")
 
+    @cached_property
+    def scorer(self) -> "Score":
+        """What `score` stands for."""
+        from jaxfit.ops.scores import PAPER_SCORES, Score
+
+        found = self.score
+        if isinstance(found, str):
+            found = _imported(found) if "." in found or ":" in found else PAPER_SCORES.get(found, found)
+        if not isinstance(found, Score):
+            raise InputError(
+                f"score {self.score!r} is unknown; use one of {', '.join(CHOICES['score'])}, "
+                "or a jaxfit.Score or its import path"
+            )
+        return found
+
     @property
     def normalised(self) -> bool:
-        return self.score.startswith("ncc")
+        """Whether the score is a correlation coefficient."""
+        return self.scorer.compare == "ncc"
 
     @property
     def laplacian(self) -> bool:
-        return self.score.endswith("laplacian")
+        return self.score in ("ncc-laplacian", "cc-laplacian")
 
     @property
     def dense(self) -> bool:
@@ -77,3 +102,12 @@ class Settings:
 def require_positive(name: str, value: object, unit: str) -> None:
     if not (isinstance(value, Real) and math.isfinite(value) and float(value) > 0):
         raise InputError(f"{name} is {value!r}; give a positive number, in {unit}")
+
+
+def _imported(path: str) -> Any:
+    try:
+        return resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"the score {path} cannot be imported ({error}); give MODULE.NAME, and check PYTHONPATH"
+        ) from None

@@ -29,7 +29,18 @@ def assemble(
     _monitor: Monitor | None = None,
     **settings: Any,
 ) -> AssemblyResult:
-    """Place every model, each given alone or as (model, copies), in `map` without clashes."""
+    """Place all copies of several models in a map, without clashes.
+
+    Args:
+        map: A path, an accession such as "EMD-1080", or a `DensityMap`.
+        models: A list in which each entry is a model, as `fit` takes it, or (model, copies).
+        resolution: The map's, in Å.
+        symmetry: A point group such as "C7" or "D2". Its axes are found in the map.
+        min_plddt: Leave residues below this pLDDT out of the template.
+        mask: A map outside of which the density is ignored.
+        fixed: A model that is in place already. Its density is subtracted.
+        **settings: The options in docs/fitting.md, but for `hand` and `solutions`.
+    """
     chosen, monitor = make_settings(settings, but=("hand", "solutions")), _monitor or Monitor()
     if not isinstance(models, list | tuple) or not models:
         raise InputError("there are no models to assemble; give a list of models or of (model, copies)")

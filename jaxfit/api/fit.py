@@ -28,7 +28,18 @@ def fit(
     _monitor: Monitor | None = None,
     **settings: Any,
 ) -> FitResult:
-    """Find where `model` (or a second map) lies in `map`. `settings` are the fields of `Settings`."""
+    """Find where a model, or a second map, lies in a map.
+
+    Args:
+        map: A path, an accession such as "EMD-1080", or a `DensityMap`.
+        model: A path, an accession, a `gemmi.Structure`, what `read_model` or `make_model` gives, or a map.
+        resolution: The map's, in Å.
+        chains: Use only these chains of the model.
+        min_plddt: Leave residues below this pLDDT out of the template.
+        mask: A map outside of which the density is ignored.
+        fixed: A model that is in place already. Its density is subtracted.
+        **settings: The options in docs/fitting.md, such as `solutions=14` or `score=` with a `Score`.
+    """
     chosen, monitor = make_settings(settings), _monitor or Monitor()
     if chosen.hand == "both" and fixed is not None:
         raise InputError("a fixed model settles the map's hand; leave out --hand both or --fixed")

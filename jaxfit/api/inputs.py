@@ -15,7 +15,7 @@ from jaxfit.maps.simulation import typical_density
 from jaxfit.maps.target import Target, make_target
 from jaxfit.models.body import PROTEIN_DENSITY, Body, make_body
 from jaxfit.models.model import AtomicModel
-from jaxfit.models.reading import model_from_structure, read_model
+from jaxfit.models.reading import model_from_structure, read_model, select_atoms
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.settings import require_positive
 
@@ -59,11 +59,13 @@ def _read(source: ModelSource, chains: Sequence[str] | None, min_plddt: float | 
     if isinstance(source, AtomicModel):
         if chains is None and min_plddt is None:
             return source
-        return model_from_structure(source.structure, chains=chains, min_plddt=min_plddt, name=source.name)
+        return select_atoms(source, chains=chains, min_plddt=min_plddt)
     if isinstance(source, gemmi.Structure):
         return model_from_structure(source, chains=chains, min_plddt=min_plddt)
     if not isinstance(source, str | os.PathLike):
-        raise InputError(f"the model is of type {type(source).__name__}; give a path or a gemmi.Structure")
+        raise InputError(
+            f"the model is of type {type(source).__name__}; give a path, a gemmi.Structure or make_model(positions_xyz, masses)"
+        )
     return read_model(source, chains=chains, min_plddt=min_plddt)
 
 

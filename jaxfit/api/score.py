@@ -7,15 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from jaxfit.api.common import announce, load_pair, make_settings
 from jaxfit.api.inputs import MapSource, ModelSource, require_inside
 from jaxfit.jobs.results import PoseScore
-from jaxfit.jobs.score import score_in_place, score_inputs
+from jaxfit.jobs.score import score_in_place
+from jaxfit.ops.arrays import Triple
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.scores import Score
 from jaxfit.ops.turns import apply_matrix, rotation_from_vector
 from jaxfit.parallel.monitor import Monitor
-from jaxfit.refine.rigid import Footprint, PackedMap, score_pose
+from jaxfit.refine.footprint import FINE_POINTS, Footprint, score_pose
+from jaxfit.refine.independent import Ladder
+from jaxfit.refine.packed_map import PackedMap, pack_map
 
 
 def score(
@@ -23,7 +28,7 @@ def score(
     model: ModelSource | DensityMap,
     resolution: float,
     *,
-    refine: bool = False,
+    refine: bool | str = False,
     chains: Sequence[str] | None = None,
     min_plddt: float | None = None,
     mask: MapSource | None = None,
@@ -31,13 +36,26 @@ def score(
     _monitor: Monitor | None = None,
     **settings: Any,
 ) -> PoseScore:
-    """The score of `model` as it lies in `map`, or after it is moved to the nearest maximum."""
-    chosen = make_settings(settings)
+    """The score of a model as it lies in a map, or after it is moved to the nearest maximum.
+
+    Args:
+        map: A path, an accession such as "EMD-1080", or a `DensityMap`.
+        model: A path, an accession, a `gemmi.Structure`, what `read_model` or `make_model` gives, or a map.
+        resolution: The map's, in Å.
+        refine: Whether to move it; or how, by "gradient", "powell" or "none".
+        chains: Use only these chains of the model.
+        min_plddt: Leave residues below this pLDDT out of the template.
+        mask: A map outside of which the density is ignored.
+        fixed: A model that is in place already. Its density is subtracted.
+        **settings: The options in docs/fitting.md, such as `score` and `precision`.
+    """
+    method = refine if isinstance(refine, str) else "gradient" if refine else "none"
+    chosen = make_settings(settings | {"refine": method})
     monitor = _monitor or Monitor()
     scene, thing, body, _ = load_pair(map, model, resolution, chains, min_plddt, mask, fixed, monitor)
     if not isinstance(thing, DensityMap):
         announce(monitor, require_inside(thing, scene.whole.density))
-    return score_in_place(scene.target, scene.whole, body, chosen, move=refine)
+    return score_in_place(scene.target, scene.whole, body, chosen)
 
 
 @jax.tree_util.register_dataclass
@@ -47,9 +65,9 @@ class ScoreInputs:
 
     centre_xyz: np.ndarray  # the model's centre of mass, which rotations turn about
     _axes: np.ndarray
-    _grid: PackedMap
+    _density: PackedMap
     _footprint: Footprint
-    _normalised: bool = field(metadata={"static": True})
+    _score: Score = field(metadata={"static": True})
 
 
 def prepare_score(
@@ -63,22 +81,38 @@ def prepare_score(
     fixed: ModelSource | None = None,
     **settings: Any,
 ) -> ScoreInputs:
-    """Filter the map and sample the model once, for any number of calls of `pose_score`."""
+    """Filter the map and sample the model once, for any number of calls of `pose_score`.
+
+    Args:
+        map: A path, an accession such as "EMD-1080", or a `DensityMap`.
+        model: A path, an accession, a `gemmi.Structure`, what `read_model` or `make_model` gives, or a map.
+        resolution: The map's, in Å.
+        chains: Use only these chains of the model.
+        min_plddt: Leave residues below this pLDDT out of the template.
+        mask: A map outside of which the density is ignored.
+        fixed: A model that is in place already. Its density is subtracted.
+        **settings: The options in docs/fitting.md, such as `score` and `precision`.
+    """
     chosen = make_settings(settings)
     scene, _, body, _ = load_pair(map, model, resolution, chains, min_plddt, mask, fixed, Monitor())
-    grid, footprint = score_inputs(scene.target, body, scene.target.resolution, chosen)
+    finest = scene.target.resolution
+    ladder = Ladder(scene.target, body, [finest], chosen)
+    density, footprint = pack_map(ladder.filtered(finest).density), ladder.footprint(finest, FINE_POINTS)
     return ScoreInputs(
-        body.input_centre_xyz, body.input_axes, jax.device_put(grid), footprint, chosen.normalised
+        body.input_centre_xyz, body.input_axes, jax.device_put(density), footprint, chosen.scorer
     )
 
 
-def pose_score(inputs: ScoreInputs, rotation_vector: jax.Array, shift_xyz: jax.Array) -> jax.Array:
-    """The score of the model turned about its centre of mass (axis × radians), then shifted (Å).
+def pose_score(inputs: ScoreInputs, rotation_vector: Triple, shift_xyz: Triple) -> Float[Array, ""]:
+    """The score that `fit` reports, as a pure function of the pose: `grad`, `vmap` and `jit` all apply.
 
-    It is the score that `fit` reports, as a pure function: `jax.grad`, `jax.vmap` and `jax.jit` all apply.
+    Args:
+        inputs: What `prepare_score` returned.
+        rotation_vector: A turn about the model's centre of mass, as the axis times the angle in radians.
+        shift_xyz: The shift that follows, in Å.
     """
     rotation = apply_matrix(
         rotation_from_vector(jnp.asarray(rotation_vector, float)), jnp.asarray(inputs._axes)
     )
     centre_xyz = jnp.asarray(shift_xyz) + inputs.centre_xyz
-    return score_pose(inputs._grid, inputs._footprint, rotation, centre_xyz, normalised=inputs._normalised)
+    return score_pose(inputs._score, inputs._density, inputs._footprint, rotation, centre_xyz)

@@ -27,7 +27,17 @@ def screen(
     _monitor: Monitor | None = None,
     **settings: Any,
 ) -> ScreenResult:
-    """Rank `models` (models, files or folders of files) by how well each explains `map`."""
+    """Rank models by how well each explains a map.
+
+    Args:
+        map: A path, an accession such as "EMD-1080", or a `DensityMap`.
+        models: Models as `fit` takes them, or folders of model files; one, or a list.
+        resolution: The map's, in Å.
+        min_plddt: Leave residues below this pLDDT out of the template.
+        mask: A map outside of which the density is ignored.
+        fixed: A model that is in place already. Its density is subtracted.
+        **settings: The options in docs/fitting.md, but for `hand`. The score must compare by NCC.
+    """
     chosen, monitor = make_settings(settings, but=("hand",)), _monitor or Monitor()
     if not chosen.normalised:
         raise InputError(f"{chosen.score} cannot be compared between models; screen with an ncc score")

@@ -22,7 +22,16 @@ def simulate(
     min_plddt: float | None = None,
     _monitor: Monitor | None = None,
 ) -> DensityMap:
-    """The model's density in Da/Å³, in a box round it or on the grid of `like`."""
+    """A model's density in Da/Å³, as a map. `jaxfit.ops.density` is the same with a gradient.
+
+    Args:
+        model: A path, an accession, a `gemmi.Structure`, or what `read_model` or `make_model` gives.
+        resolution: In Å.
+        voxel_size: In Å; by default a quarter of the resolution, in a box round the model.
+        like: A map whose grid to use instead.
+        chains: Use only these chains of the model.
+        min_plddt: Leave residues below this pLDDT out.
+    """
     require_positive("the resolution", resolution, "Å")
     if voxel_size is not None and like is not None:
         raise InputError("the map given as --like has a voxel size of its own; leave one of the two out")

@@ -8,7 +8,10 @@ from typing import Any
 from jaxfit.settings import CHOICES, Settings
 
 _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
-    "score": ("what to maximise", {}),
+    "score": (
+        f"what to maximise: {', '.join(CHOICES['score'])}, or the import path of a jaxfit.Score",
+        {"metavar": "SCORE"},
+    ),
     "core_weighted": ("weight NCC by depth below the model's surface", {"action": "store_true"}),
     "angle": (
         "step between rotations (default: from resolution and model size)",
@@ -70,7 +73,7 @@ def add_settings(
     for name in (name for name in only if name not in but):
         summary, details = _SETTINGS[name]
         default = getattr(Settings, name)
-        extra: dict[str, Any] = {"choices": CHOICES[name]} if name in CHOICES else {}
+        extra: dict[str, Any] = {"choices": CHOICES[name]} if name in CHOICES and name != "score" else {}
         summary += " (default: %(default)s)" if default else ""
         group.add_argument("--" + name.replace("_", "-"), default=default, help=summary, **details, **extra)
 

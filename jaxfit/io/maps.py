@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import mrcfile
 import numpy as np
@@ -26,15 +27,21 @@ from jaxfit.ops.density_map import DensityMap
 
 __all__ = ["WrongKindError", "checked_map", "file_kind", "read_map", "read_mask", "write_map"]
 
+# The maps that have been checked, each with the sum of its values, which shows a change made in place.
+_checked: WeakKeyDictionary[DensityMap, float] = WeakKeyDictionary()
+
 
 def read_map(
     source: str | PathLike[str], *, voxel_size: float | None = None, invert: bool = False
 ) -> DensityMap:
-    """Read an MRC, CCP4 or Situs map, compressed or not, or an accession such as `EMD-1234`.
+    """Read a map, on cubic voxels and indexed z, y, x whatever the file's order.
 
-    `voxel_size` (Å) overrides the header; `invert` negates the density.
+    Args:
+        source: An MRC, CCP4 or Situs file, compressed or not, or an accession such as "EMD-1234".
+        voxel_size: In Å; overrides the header.
+        invert: Whether to negate the density, for a molecule that is darker than its solvent.
     """
-    return _read(source, voxel_size, partial(checked_values, invert=invert))
+    return _remembered(_read(source, voxel_size, partial(checked_values, invert=invert)))
 
 
 def read_mask(source: str | PathLike[str] | DensityMap, *, voxel_size: float | None = None) -> DensityMap:
@@ -76,7 +83,12 @@ def _read(
 
 
 def checked_map(density: DensityMap, *, invert: bool = False) -> DensityMap:
-    """A map built in memory, with the checks, repairs and notices that `read_map` gives a file."""
+    """A map built in memory, with the checks, repairs and notices that `read_map` gives a file.
+
+    A map is checked once. A second check could not know that the first had inverted it.
+    """
+    if not invert and density in _checked and _checked[density] == _total(density):
+        return density
     name, values = one_line(density.name), np.asarray(density.values_zyx)
     if values.dtype.kind not in "biuf":
         raise InputError(f"{name} holds values of type {values.dtype}; give an array of real numbers.")
@@ -85,13 +97,30 @@ def checked_map(density: DensityMap, *, invert: bool = False) -> DensityMap:
     origin_xyz = _checked_origin(density.origin_xyz, name)
     values, notes = checked_values(values, name, invert=invert)
     earlier = (note for note in density.warnings if "inverted contrast" not in note)  # judged anew above
-    return dataclasses.replace(
-        density, values_zyx=values, voxel_size=size, origin_xyz=origin_xyz, warnings=(*earlier, *notes)
+    return _remembered(
+        dataclasses.replace(
+            density, values_zyx=values, voxel_size=size, origin_xyz=origin_xyz, warnings=(*earlier, *notes)
+        )
     )
 
 
+def _remembered(density: DensityMap) -> DensityMap:
+    _checked[density] = _total(density)
+    return density
+
+
+def _total(density: DensityMap) -> float:
+    with np.errstate(over="ignore", invalid="ignore"):
+        return float(density.values_zyx.sum())
+
+
 def write_map(density: DensityMap, path: str | PathLike[str]) -> None:
-    """Write a float32 MRC file placed by ORIGIN, compressed if `path` ends in .gz or .bz2."""
+    """Write a float32 MRC file that is placed by ORIGIN.
+
+    Args:
+        density: The map.
+        path: The file, which is compressed if its name ends in .gz or .bz2.
+    """
     compression = {".gz": "gzip", ".bz2": "bzip2"}.get(Path(path).suffix.lower())
     with (
         write_atomically(path) as partial,

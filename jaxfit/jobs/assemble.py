@@ -7,16 +7,14 @@ import jax
 import numpy as np
 
 from jaxfit.jobs.fit import fit_body, make_solutions
-from jaxfit.jobs.plan import refinement_voxel
 from jaxfit.jobs.results import Solution
 from jaxfit.jobs.selection import CLASH, Candidate, best_set, clash, overlap_shares
 from jaxfit.jobs.verdict import SAME_SHAPE, shares_in_density
-from jaxfit.maps.interpolation import moved_map
+from jaxfit.maps.moving import moved_map
 from jaxfit.maps.of_body import share_within, solid_of
 from jaxfit.maps.residual import without
 from jaxfit.maps.symmetry import Symmetry
 from jaxfit.maps.target import Target
-from jaxfit.maps.template import make_template
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses, join_poses
 from jaxfit.ops.density_map import DensityMap
@@ -127,13 +125,9 @@ def assemble_bodies(
     poses = join_poses(*(candidate.poses for candidate in placed))
     if settings.refine != "none":
         with monitor.stage("joint refinement"), jax.enable_x64(settings.precision == "double"):
-            level = target.resolution, refinement_voxel(target, target.resolution)
-            templates = [make_template(body, *level, settings) for body in bodies]
             models = np.array([candidate.model for candidate in placed])
             obstacle = _solid_in_place(fixed) if fixed else None
-            poses = refine_jointly(
-                target.filtered(*level, settings).density, obstacle, bodies, templates, models, poses
-            )
+            poses = refine_jointly(target, obstacle, bodies, models, poses, settings)
 
     solutions: list[list[Solution]] = [[] for _ in bodies]
     for index in np.argsort(-poses.scores, kind="stable"):

@@ -14,11 +14,12 @@ from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
 from jaxfit.parallel.monitor import Monitor
-from jaxfit.search.lowrank import engine as lowrank
+from jaxfit.refine.rungs import refinement_voxel
+from jaxfit.search import engines
 from jaxfit.settings import Settings
 
 SHARPENINGS = (2**0.5, 2.0)  # of the searches that may follow the first
-# The most operations of a search that a finer one may follow, which on two cores then takes about one
+# The highest `engines.cost` of a search that a finer one may follow, which on two cores then takes about one
 # minute or a few. The second holds once a confident fit has shown that there is something to find.
 AFFORDABLE_WITHOUT_A_FIT, AFFORDABLE_WITH_A_FIT = 1e12, 4e12
 LEADERS, FORESEEN = 64, 0.5  # how many of the search's best poses; within how many radii of gyration
@@ -61,7 +62,7 @@ class Fit:
             "angle": self.plan.angle,
             "rotations": len(self.search.rotations),
             "positions": self.search.problem.position_count,
-            "refinement_levels": [list(level) for level in self.plan.levels],
+            "refinement_levels": [[rung, refinement_voxel(self.target, rung)] for rung in self.plan.rungs],
             **self.search.winners.details,
         }
 
@@ -93,7 +94,7 @@ def fit_body(
     monitor = monitor or Monitor()
     found = last = _fit_with(target, body, make_plan(target, body, settings), settings, monitor)
     for sharpening in SHARPENINGS if second_look and not settings.dense else ():
-        cost = lowrank.operations(last.search.problem, len(last.search.rotations))
+        cost = engines.cost(last.search.engine, last.search.problem, len(last.search.rotations))
         confident = "confident" in last.evidence.verdicts()
         if confident and last.was_foreseen():
             break

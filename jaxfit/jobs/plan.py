@@ -10,15 +10,13 @@ from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.ops.rotation_sets import angle_for_count
 from jaxfit.ops.sizes import round_up
+from jaxfit.refine.rungs import ladder
 from jaxfit.settings import Settings
 
 SEARCH_RESOLUTION_PER_RADIUS = 0.55  # finer detail than this is not needed to tell poses apart
 SEARCH_VOXELS_PER_RESOLUTION = 3
 STEP_PER_RESOLUTION = 0.5  # how far one rotation step moves a point at the radius of gyration
 FEWEST_ROTATIONS = 2048
-LEVEL_RATIO = 2.0  # a pose refined at one resolution is within reach of the peak at half of it
-REFINE_VOXELS_PER_RESOLUTION = 4
-LARGE_GRID = 2**25  # voxels
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Plan:
     resolution: float  # Å, of the search
     voxel: float  # Å
     angle: float  # degrees
-    levels: tuple[tuple[float, float], ...]  # (resolution, voxel) of each refinement, ending at the map's own
+    rungs: tuple[float, ...]  # the resolution of each refinement, ending at the map's own
 
 
 def make_plan(target: Target, body: Body, settings: Settings, *, sharpening: float = 1.0) -> Plan:
@@ -40,7 +38,7 @@ def make_plan(target: Target, body: Body, settings: Settings, *, sharpening: flo
         wanted = SEARCH_RESOLUTION_PER_RADIUS * radius / sharpening
         if settings.angle is not None:
             wanted = min(wanted, np.radians(settings.angle) * radius / STEP_PER_RESOLUTION)
-        # A ladder of resolutions lets bodies of similar size share one prepared map.
+        # Quarter octaves let bodies of similar size share one prepared map.
         resolution = target.resolution * 2 ** (max(0, round(4 * np.log2(wanted / target.resolution))) / 4)
         voxel = resolution / SEARCH_VOXELS_PER_RESOLUTION
         if resolution > radius:  # a body hardly larger than the blur needs more voxels to have a shape
@@ -58,16 +56,5 @@ def make_plan(target: Target, body: Body, settings: Settings, *, sharpening: flo
         count = (angle_for_count(1) / np.degrees(STEP_PER_RESOLUTION * resolution / radius)) ** 3
         angle = angle_for_count(round_up(np.clip(count, FEWEST_ROTATIONS, 2**17)))
 
-    steps = int(np.ceil(np.log(resolution / target.resolution) / np.log(LEVEL_RATIO) - 1e-6))
-    ladder = [float(r) for r in np.geomspace(resolution, target.resolution, steps + 1)[:-1]] + [
-        target.resolution
-    ]
-    levels = tuple((r, refinement_voxel(target, r)) for r in ladder)
-    return Plan(float(resolution), float(voxel), float(angle), levels)
-
-
-def refinement_voxel(target: Target, resolution: float) -> float:
-    voxel = resolution / REFINE_VOXELS_PER_RESOLUTION
-    volume = np.prod((target.box_zyx[1] - target.box_zyx[0] + 1) * target.density.voxel_size)
-    affordable = float(volume / LARGE_GRID) ** (1 / 3)
-    return max(voxel, min(affordable, max(resolution / 3, target.density.voxel_size)))
+    rungs = tuple(ladder(resolution, target.resolution))
+    return Plan(float(resolution), float(voxel), float(angle), rungs)

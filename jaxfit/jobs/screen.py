@@ -17,7 +17,8 @@ from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.parallel import blas, devices
 from jaxfit.parallel.monitor import Monitor, digest
-from jaxfit.settings import Settings
+from jaxfit.search.score_identity import score_identity
+from jaxfit.settings import CHOICES, Settings
 
 GPU_THREADS = 4  # one body's preparation on the host hides behind another's search
 
@@ -31,7 +32,14 @@ def screen_bodies(
     settings = replace(settings, solutions=1)
     grid = target.density.origin_xyz, target.density.voxel_size, target.resolution
     arrays = target.density.values_zyx, target.envelope.values_zyx, target.mask and target.mask.values_zyx
-    key = cache(lambda: digest(*arrays, grid, replace(settings, batch_size=None)))
+
+    @cache
+    def key() -> str:
+        if settings.score in CHOICES["score"]:
+            return digest(*arrays, grid, replace(settings, batch_size=None))
+        score = score_identity(settings, target.density.voxel_size, target.resolution)
+        return digest(*arrays, grid, replace(settings, batch_size=None, score="ncc"), score)
+
     saved = monitor.restore(key)
     rows = dict(zip(saved["bodies"].tolist(), saved["rows"], strict=True)) if saved else {}
 

@@ -64,7 +64,8 @@ def best_set(candidates: Sequence[Candidate], copies: Sequence[int]) -> list[Can
         if clash(candidates[i], candidates[j]):
             rows.append([int(k in (i, j)) for k in range(len(candidates))])
             limits.append(1)
-    gains = np.array([candidate.explained for candidate in candidates])
+    # A score of one's own may be negative at every pose; each then counts the same.
+    gains = np.maximum([candidate.explained for candidate in candidates], 1e-30)
     found = milp(
         -gains / gains.max(),
         integrality=1,

@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.jobs.candidates import FINE_POINTS
-from jaxfit.maps.filters import cut_box
-from jaxfit.maps.interpolation import sample_on_host
+from jaxfit.maps.boxes import cut_box
 from jaxfit.maps.of_body import share_within
 from jaxfit.maps.target import Target
+from jaxfit.maps.twins import interpolate
 from jaxfit.models.body import PROTEIN_DENSITY, Body, spread_by_weight
 from jaxfit.models.poses import Poses
+from jaxfit.refine.footprint import FINE_POINTS
 
 VERDICTS = ("confident", "ambiguous", "unreliable")
 SAME_SITE, SAME_SHAPE = 0.5, 0.95  # overlaps; above the second, poses differ by the body's own symmetry
@@ -113,7 +113,7 @@ def shares_in_density(target: Target, body: Body, poses: Poses) -> np.ndarray:
         first = np.floor(index_zyx.min(0)).astype(int)
         box = cut_box(density.values_zyx, first, tuple(index_zyx.max(0).astype(int) + 2 - first))
         in_map = ((index_zyx >= 0) & (index_zyx <= np.subtract(density.values_zyx.shape, 1))).all(1)
-        shares.append(np.mean(in_map & (sample_on_host(box, (index_zyx - first).T) > target.contour)))
+        shares.append(np.mean(in_map & (interpolate(box, (index_zyx - first).T) > target.contour)))
     return np.array(shares)
 
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxfit.maps.filters import blur, over_neighbours
+from jaxfit.maps.boxes import over_neighbours
+from jaxfit.maps.twins import blur
 from jaxfit.ops.density_map import DensityMap
 
 FLAT_SHARE = 0.05  # of all voxels, at exactly one value

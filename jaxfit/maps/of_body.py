@@ -5,11 +5,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur
-from jaxfit.maps.interpolation import sample_on_host
 from jaxfit.maps.simulation import grid_around, point_density, typical_density
+from jaxfit.maps.twins import blur, interpolate
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 
 _solids: WeakKeyDictionary[Body, DensityMap] = WeakKeyDictionary()
 
@@ -23,7 +23,7 @@ def density_of(body: Body, resolution: float, voxel_size: float, *, margin: floa
     # Voxels spread on a grid of about their own spacing would make a moiré, so they are interpolated.
     input_xyz = grid.to_xyz(np.moveaxis(np.indices(grid.values_zyx.shape), 0, -1)) @ body.input_axes.T
     index_zyx = np.moveaxis(body.own_density.to_index_zyx(input_xyz + body.input_centre_xyz), -1, 0)
-    values = sample_on_host(body.own_density.values_zyx, index_zyx)
+    values = interpolate(body.own_density.values_zyx, index_zyx)
     return replace(grid, values_zyx=blur(values, added * SIGMA_PER_RESOLUTION / voxel_size))
 
 
@@ -40,4 +40,4 @@ def solid_of(body: Body) -> DensityMap:
 def share_within(body: Body, points_xyz: np.ndarray) -> np.ndarray:
     """For sets of points (..., m, 3) in the body's frame, the share that lies inside it."""
     solid = solid_of(body)
-    return sample_on_host(solid.values_zyx, np.moveaxis(solid.to_index_zyx(points_xyz), -1, 0)).mean(-1)
+    return interpolate(solid.values_zyx, np.moveaxis(solid.to_index_zyx(points_xyz), -1, 0)).mean(-1)

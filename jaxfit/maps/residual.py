@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur, resample
+from jaxfit.maps.filters import resample
 from jaxfit.maps.simulation import point_density, typical_density
 from jaxfit.maps.target import Target
+from jaxfit.maps.twins import blur
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 
 WIDTHS = (0.7, 1.0, 1.5, 2.5)  # resolutions; a real map's blur is not one Gaussian, but a mixture comes close
 BUILT_LEVEL = 0.6  # of the built model's typical density

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxfit.errors import InputError
-from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur
+from jaxfit.maps import twins
 from jaxfit.ops.density_map import DensityMap
 
 LARGEST_GRID = 2**30  # voxels
@@ -35,21 +35,9 @@ def point_density(
     positions_xyz: np.ndarray, masses: np.ndarray, resolution: float, *, like: DensityMap
 ) -> DensityMap:
     """Masses spread trilinearly over the grid of `like`, then blurred to `resolution`; in Da/Å³."""
-    shape = np.add(like.values_zyx.shape, 2)
-    index_zyx = like.to_index_zyx(positions_xyz) + 1
-    inside = ((index_zyx >= 0) & (index_zyx < shape - 1)).all(1)
-    corner = index_zyx[inside].astype(np.intp)
-    above = (index_zyx[inside] - corner).T
-    z, y, x = np.stack([1 - above, above], axis=1)
-    shares = z[:, None, None] * y[:, None] * (x * masses[inside] / like.voxel_size**3)
-    steps = np.ravel_multi_index(tuple(np.indices((2, 2, 2))), shape)
-    values = np.zeros(shape, np.float32)
-    targets = np.add.outer(steps, np.ravel_multi_index(tuple(corner.T), shape))
-    np.add.at(values.ravel(), targets.ravel(), shares.astype(np.float32).ravel())
-    # The trilinear spread has itself a variance of 1/6 voxel².
-    variance = (resolution * SIGMA_PER_RESOLUTION / like.voxel_size) ** 2 - 1 / 6
+    grid = like.values_zyx.shape, like.voxel_size, like.origin_xyz
     return DensityMap(
-        blur(values, np.sqrt(max(variance, 0)))[1:-1, 1:-1, 1:-1], like.voxel_size, like.origin_xyz
+        twins.density(positions_xyz, masses, resolution, *grid), like.voxel_size, like.origin_xyz
     )
 
 

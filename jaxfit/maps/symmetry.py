@@ -9,8 +9,8 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit.errors import InputError
 from jaxfit.maps.filters import regrid
-from jaxfit.maps.interpolation import sample_on_host
 from jaxfit.maps.target import Target
+from jaxfit.maps.twins import interpolate
 from jaxfit.models.body import spread_by_weight
 from jaxfit.models.poses import Poses
 from jaxfit.ops.density_map import DensityMap
@@ -54,7 +54,7 @@ def find_symmetry(target: Target, name: str) -> Symmetry:
         level: DensityMap, points_xyz: np.ndarray, frames: np.ndarray, about_xyz: np.ndarray
     ) -> np.ndarray:
         def centred(xyz: np.ndarray) -> np.ndarray:
-            values = sample_on_host(level.values_zyx, np.moveaxis(level.to_index_zyx(xyz), -1, 0))
+            values = interpolate(level.values_zyx, np.moveaxis(level.to_index_zyx(xyz), -1, 0))
             return (values - values.mean(-1, keepdims=True)) / (values.std(-1, keepdims=True) + 1e-9)
 
         operators = frames[:, None] @ tested @ frames[:, None].mT

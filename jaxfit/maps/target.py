@@ -6,22 +6,16 @@ from functools import cached_property
 import numpy as np
 
 from jaxfit.errors import InputError
+from jaxfit.maps import twins
+from jaxfit.maps.boxes import bounding_box
 from jaxfit.maps.cut_edges import continue_past_cut
-from jaxfit.maps.filters import (
-    SIGMA_PER_RESOLUTION,
-    blur,
-    bounding_box,
-    laplacian,
-    radial_power,
-    regrid,
-    resample,
-    resampling_matrix,
-    transform_axes,
-)
+from jaxfit.maps.filters import apply_filter, radial_power, regrid, resample
 from jaxfit.maps.of_body import share_within
 from jaxfit.maps.simulation import point_density, typical_density
+from jaxfit.maps.twins import blur
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 from jaxfit.ops.sizes import fft_size
 from jaxfit.settings import Settings
 
@@ -54,8 +48,10 @@ class FilteredMap:
     def thinned(self) -> tuple[np.ndarray, np.ndarray]:
         """The map and its square, low-passed so that they may be read every `oversampling` voxels."""
         values = self.density.values_zyx
-        matrices = [resampling_matrix(size, np.arange(size), self.oversampling) for size in values.shape]
-        return transform_axes(values, matrices), transform_axes(values**2, matrices)
+        matrices = [
+            twins.resampling_matrix(size, np.arange(size), self.oversampling) for size in values.shape
+        ]
+        return twins.transform_axes(values, matrices), twins.transform_axes(values**2, matrices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,18 +116,18 @@ class Target:
         )
 
     def filtered(self, resolution: float, voxel_size: float, settings: Settings) -> FilteredMap:
-        key = (resolution, voxel_size, settings.laplacian, settings.dtype)
+        key = (resolution, voxel_size, settings.scorer.map_filter, settings.dtype)
         if key not in self._filtered:
             sigma = SIGMA_PER_RESOLUTION * np.sqrt(max(resolution**2 - self.resolution**2, 0))
-            level = resample(self.uncut, voxel_size, sigma=sigma, box_zyx=self.box_zyx)
-            values = level.values_zyx.astype(settings.dtype, copy=False)
-            values = laplacian(values) if settings.laplacian else values - self.solvent
-            level = DensityMap(values, voxel_size, level.origin_xyz)
-            inside, step = self._sample_inside(level)
+            density = resample(self.uncut, voxel_size, sigma=sigma, box_zyx=self.box_zyx)
+            values = density.values_zyx.astype(settings.dtype, copy=False)
+            values = apply_filter(settings.scorer.map_filter, values, voxel_size, resolution, self.solvent)
+            density = DensityMap(values, voxel_size, density.origin_xyz)
+            inside, step = self._sample_inside(density)
             values /= float(inside.std(dtype=float)) or 1
             if self.mask is not None:
-                values *= regrid(self.mask, level)
-            self._filtered[key] = FilteredMap(level, resolution, inside.size * step**3)
+                values *= regrid(self.mask, density)
+            self._filtered[key] = FilteredMap(density, resolution, inside.size * step**3)
         return self._filtered[key]
 
     def reach(self, body: Body) -> DensityMap:

@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur, cut_box, laplacian
+from jaxfit.maps.boxes import cut_box
+from jaxfit.maps.filters import apply_filter
 from jaxfit.maps.of_body import density_of
 from jaxfit.maps.simulation import typical_density
+from jaxfit.maps.twins import blur
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
+from jaxfit.ops.scores import Score
 from jaxfit.settings import Settings
 
 # The mask is 1 where the body, blurred by at least MASK_SIGMA Å, has MASK_LEVEL of its typical density.
@@ -23,7 +27,11 @@ class Template:
 
     density: DensityMap
     mask_zyx: np.ndarray
-    normalised: bool
+    score: Score
+
+    @property
+    def normalised(self) -> bool:
+        return self.score.compare == "ncc"
 
     @property
     def centre_zyx(self) -> np.ndarray:
@@ -42,23 +50,23 @@ class Template:
 
 
 def make_template(body: Body, resolution: float, voxel_size: float, settings: Settings) -> Template:
-    sigma = resolution * SIGMA_PER_RESOLUTION
+    score, sigma = settings.scorer, resolution * SIGMA_PER_RESOLUTION
     mask_sigma = max(sigma, MASK_SIGMA)
     density = density_of(body, resolution, voxel_size, margin=2.5 * mask_sigma + voxel_size)
     values = density.values_zyx.astype(settings.dtype)
     smooth = blur(values, np.sqrt(mask_sigma**2 - sigma**2) / voxel_size)
     smooth = smooth / typical_density(smooth)
-    if settings.normalised:
+    if score.compare != "cc":
         mask = np.clip((smooth / MASK_LEVEL - MASK_FOOT) / (1 - MASK_FOOT), 0, 1)
     else:  # CC has no mask to speak of: this one only bounds the density
         mask = (smooth > 0.01).astype(values.dtype)
     if settings.core_weighted:
         mask *= _depth_voxels(mask > 0) ** 2
         mask /= mask.max()
-    values = laplacian(values) if settings.laplacian else values
-    if not settings.normalised:
+    values = apply_filter(score.template_filter, values, voxel_size, resolution)
+    if score.compare == "cc":
         values *= mask
-    return Template(DensityMap(values, voxel_size, density.origin_xyz), mask, settings.normalised)
+    return Template(DensityMap(values, voxel_size, density.origin_xyz), mask, score)
 
 
 def _depth_voxels(inside_zyx: np.ndarray) -> np.ndarray:

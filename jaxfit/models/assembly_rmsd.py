@@ -1,16 +1,22 @@
 """How far the copies of an assembly lie from their true places."""
 
 import numpy as np
-from jax.typing import ArrayLike
+from jaxtyping import ArrayLike, Real
 
 from jaxfit.errors import InputError
 
 
-def assembly_rmsd(placed_xyz: ArrayLike, reference_xyz: ArrayLike) -> float:
-    """The RMSD in place of copies (copies, atoms, 3), each assigned a reference copy so that it is least.
+def assembly_rmsd(
+    placed_xyz: Real[ArrayLike, "copies atoms 3"], reference_xyz: Real[ArrayLike, "true_copies atoms 3"]
+) -> float:
+    """The RMSD in place of copies of a chain, each assigned a reference copy so that it is least.
 
     If the counts differ, only the pairs of the smaller count are measured: a missing copy costs nothing,
     so report the counts too. With no copy at all, the RMSD is infinite.
+
+    Args:
+        placed_xyz: The copies to judge.
+        reference_xyz: The true ones, with the same atoms.
     """
     from scipy.optimize import linear_sum_assignment
 

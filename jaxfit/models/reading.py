@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from jaxfit.io.records import keep_bonds, keep_chains
 from jaxfit.io.streams import one_line
 from jaxfit.models.atoms import AtomTable, atom_table
 from jaxfit.models.masses import template_masses
-from jaxfit.models.model import AtomicModel
+from jaxfit.models.model import AtomicModel, require_possible_coordinates
 from jaxfit.models.writing import pdb_obstacle
 
 _BLANK_CHAIN = "_"
@@ -29,9 +30,12 @@ _SUSPECT_ELEMENTS = [b"X", *b"Ca Cd Ce Nd Ne Nh Og Sg He Hf Hg Ho".split()]
 def read_model(
     source: str | PathLike[str], *, chains: Sequence[str] | None = None, min_plddt: float | None = None
 ) -> AtomicModel:
-    """Read a PDB or mmCIF file, compressed or not, or an accession such as `pdb:1abc` or `af:P12345`.
+    """Read the first model of a file, and weigh its atoms.
 
-    `chains` are author chain ids, with "_" for a blank one. Residues below `min_plddt` get no mass.
+    Args:
+        source: A PDB or mmCIF file, compressed or not, or an accession such as "pdb:1abc" or "af:P12345".
+        chains: The author chain ids to keep, with "_" for a blank one.
+        min_plddt: Residues below this pLDDT get no mass: they are moved and written, but not fitted.
     """
     path, name = locate(source, "model", lambda path, name: _read_model(path, name, None, None))
     return _read_model(path, name, chains, min_plddt)
@@ -46,6 +50,23 @@ def model_from_structure(
 ) -> AtomicModel:
     """What `read_model` makes of a file, made of a copy of a structure in memory."""
     return _build_model(structure.clone(), len(structure), chains, min_plddt, name)
+
+
+def select_atoms(
+    model: AtomicModel, *, chains: Sequence[str] | None = None, min_plddt: float | None = None
+) -> AtomicModel:
+    """A narrower selection. Atoms keep their places and masses, and none that was left out comes back."""
+    structure = model.located_structure()
+    chosen = model_from_structure(structure, chains=chains, min_plddt=min_plddt or 0, name=model.name)
+    names = {chain.name for chain in chosen.structure[0]}
+    kept = np.repeat(
+        [chain.name in names for chain in structure[0]], [chain.count_atom_sites() for chain in structure[0]]
+    )
+    masses = model.masses[kept] * (chosen.masses > 0 if min_plddt else 1)
+    if not masses.any():
+        raise InputError(f"none of the selected atoms of {model.name} has any mass left; select others.")
+    notes = tuple(dict.fromkeys(model.warnings + (chosen.warnings if min_plddt else ())))
+    return replace(chosen, masses=masses, warnings=notes)
 
 
 def _read_model(path: Path, name: str, chains: Sequence[str] | None, min_plddt: float | None) -> AtomicModel:
@@ -69,8 +90,7 @@ def _build_model(
         _select_chains(structure, chains, name)
 
     atoms = atom_table(structure)
-    if not (np.abs(atoms.positions_xyz) < limits.MAX_COORDINATE_ANGSTROM).all():
-        raise InputError(f"{name} has atoms with missing or impossible coordinates; mend or remove them.")
+    require_possible_coordinates(atoms.positions_xyz, name)
     if _mend_elements(structure, atoms):
         atoms = atom_table(structure)
     keep_bonds(structure, atoms.serials)

@@ -10,6 +10,7 @@ import gemmi
 import numpy as np
 
 from jaxfit.errors import InputError
+from jaxfit.io import limits
 from jaxfit.io.merging import merge_structures
 from jaxfit.io.models import cif_text, write_text
 from jaxfit.io.records import moved
@@ -28,7 +29,7 @@ def pdb_obstacle(structure: gemmi.Structure, atoms: AtomTable, max_chain_length:
         return "more than 99,999 atoms"
     if np.strings.str_len(atoms.names).max() > 4 or np.strings.str_len(atoms.residue_names).max() > 3:
         return "long atom or residue names"
-    highest = 9_999 if max_chain_length == 1 else 1_223_055  # the latter in hybrid-36
+    highest = limits.MAX_PDB_RESIDUE_NUMBER if max_chain_length == 1 else 1_223_055  # the latter in hybrid-36
     if atoms.residue_numbers.min() < -999 or atoms.residue_numbers.max() > highest:
         return "large residue numbers"
     if atoms.b_factors.max() > 999.994 and max_chain_length == 1:
@@ -56,9 +57,8 @@ def write_model(
     if file_format is None:
         raise InputError(f"{one_line(path)} names no model format; end it in .pdb or .cif.")
     unmoved = rotation is None and translation_xyz is None
-    structure = (
-        model.structure.clone() if unmoved else moved(model.structure, *_pose(rotation, translation_xyz))
-    )
+    structure = model.located_structure()
+    structure = structure.clone() if unmoved else moved(structure, *_pose(rotation, translation_xyz))
     if file_format == "cif":
         write_text(cif_text(structure, unmoved=unmoved), path)
         return
@@ -77,7 +77,9 @@ def write_assembly(
     """Write (model, rotation, translation) bodies to one mmCIF file; return each body's chain ids in it."""
     if not bodies:
         raise InputError(f"There are no bodies to write to {one_line(path)}; place at least one.")
-    assembly, result = merge_structures([moved(model.structure, *_pose(*pose)) for model, *pose in bodies])
+    assembly, result = merge_structures(
+        [moved(model.located_structure(), *_pose(*pose)) for model, *pose in bodies]
+    )
     write_text(cif_text(assembly, unmoved=False), path)
     return result
 

@@ -36,11 +36,20 @@ def find_motifs(
     bfile: FilePath | None = None,
     alphabet: str | None = None,
 ) -> MotifResult:
-    """Find ungapped motifs in a FASTA file, or in a mapping of names to sequences.
+    """Find ungapped motifs in DNA, RNA or protein sequences.
 
-    `mod` is "oops" for one site in each sequence, or "zoops" for at most one and `minsites` (2) in all.
-    The width is `w`, or from `minw` (8) to `maxw` (50). `psp` and `bfile` are files of position-specific
-    priors and of background frequencies. `alphabet` is "dna", "protein", or None to tell from the letters.
+    Args:
+        sequences: A FASTA file, or a mapping of names to sequences.
+        mod: "oops" for one site in each sequence, or "zoops" for at most one.
+        revcomp: Whether to search both strands of DNA.
+        nmotifs: How many motifs to find.
+        w: The exact width, if it is known.
+        minw: Otherwise the least width, by default 8.
+        maxw: And the greatest, by default 50.
+        minsites: The fewest sites of a motif under "zoops", by default 2.
+        psp: A file of position-specific priors, in MEME's format.
+        bfile: A file of background frequencies, in MEME's format.
+        alphabet: "dna", "protein", or None to tell from the letters.
     """
     _check_options(mod, alphabet, nmotifs, w=w, minw=minw, maxw=maxw, minsites=minsites)
     minw, maxw = _width_limits(w, minw, maxw)

@@ -4,10 +4,33 @@ import itertools
 from functools import lru_cache
 
 import numpy as np
+from jaxtyping import Float
 
+from jaxfit.errors import InputError
 from jaxfit.ops.turns import rotations_about, rotations_from_quaternions
 
 PAPER_COUNT, PAPER_ANGLE_DEG = 92_160, 5.0
+
+
+def rotations(angle_deg: int | float, kind: str = "uniform") -> Float[np.ndarray, "rotations 3 3"]:
+    """Rotations that cover all orientations, as a NumPy array. Both kinds have 92,160 at 5°, as the paper.
+
+    The set is a constant: under `jit` it is built while tracing, and it has no gradient.
+
+    Args:
+        angle_deg: The step between neighbouring rotations, from 1 to 180.
+        kind: "uniform", a super-Fibonacci spiral, or "icosahedral", the paper's set.
+    """
+    if not 1 <= angle_deg <= 180:
+        raise InputError(f"the angle is {angle_deg!r}; give a step between 1 and 180 degrees")
+    if kind not in ("uniform", "icosahedral"):
+        raise InputError(f"the rotation set {kind!r} is unknown; use uniform or icosahedral")
+    if kind == "icosahedral":
+        found = icosahedral_rotations(angle_deg)
+    else:
+        found = uniform_rotations(round(PAPER_COUNT * (PAPER_ANGLE_DEG / angle_deg) ** 3))
+    found.flags.writeable = False  # every search shares it
+    return found
 
 
 @lru_cache(maxsize=8)
@@ -49,13 +72,6 @@ def _face_centres(frequency: int) -> np.ndarray:
     return centres / np.linalg.norm(centres, axis=1, keepdims=True)
 
 
-def rotation_set(kind: str, angle_deg: float) -> np.ndarray:
-    """Rotations `angle_deg` apart. Both kinds have the paper's density: 92,160 at 5°."""
-    if kind == "icosahedral":
-        return icosahedral_rotations(angle_deg)
-    return uniform_rotations(round(PAPER_COUNT * (PAPER_ANGLE_DEG / angle_deg) ** 3))
-
-
 def angle_for_count(count: int) -> float:
-    """The step in degrees at which `rotation_set` holds `count` uniform rotations."""
+    """The step in degrees at which `rotations` gives `count` uniform rotations."""
     return PAPER_ANGLE_DEG * (PAPER_COUNT / count) ** (1 / 3)

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Real
 
+from jaxfit.errors import InputError
+from jaxfit.ops.arrays import as_floats, as_volume
 from jaxfit.ops.sizes import round_up
 from jaxfit.ops.turns import apply_matrix
 
@@ -22,6 +26,40 @@ class PackedVolume(NamedTuple):
 
 
 Sampler = Callable[[PackedVolume, jax.Array], jax.Array]
+
+
+def interpolate(
+    volume_zyx: Real[ArrayLike, "z y x"], index_zyx: Real[ArrayLike, "*points 3"]
+) -> Float[Array, "*points"]:
+    """A volume between its voxels, by trilinear interpolation.
+
+    Args:
+        volume_zyx: What to read. It fades to zero within one voxel outside its box.
+        index_zyx: Fractional voxel indices, as `DensityMap.to_index_zyx` gives them.
+    """
+    indices = as_floats(index_zyx)
+    if indices.shape[-1:] != (3,):
+        raise InputError(f"the indices have shape {indices.shape}; give (..., 3)")
+    return sample(_bordered(as_volume(volume_zyx, "the volume")), jnp.moveaxis(indices, -1, 0))
+
+
+def rotate(volume_zyx: Real[ArrayLike, "z y x"], rotation: Real[ArrayLike, "3 3"]) -> Float[Array, "z y x"]:
+    """A volume turned about the middle of its box, (shape − 1) / 2, by trilinear interpolation.
+
+    Args:
+        volume_zyx: What to turn. Whatever leaves the box is lost.
+        rotation: Density at the offset x, y, z from the middle goes to `rotation @ (x, y, z)`.
+    """
+    volume, matrix = as_volume(volume_zyx, "the volume"), as_floats(rotation)
+    if matrix.shape != (3, 3):
+        raise InputError(f"the rotation has shape {matrix.shape}; give (3, 3), or use jax.vmap for several")
+    offsets_zyx = box_offsets(volume.shape, jnp).astype(matrix.dtype)
+    return rotate_packed(_bordered(volume), matrix, offsets_zyx).reshape(volume.shape)
+
+
+def _bordered(volume_zyx: Array) -> PackedVolume:
+    """`pack_volume` for an array that may be traced."""
+    return PackedVolume(jnp.pad(volume_zyx, 1).ravel(), np.array(volume_zyx.shape, np.int32) + 2)
 
 
 def pack_volume(values_zyx: np.ndarray, *, at_least: int = 2**18) -> PackedVolume:
@@ -69,13 +107,13 @@ def take(flat: jax.Array | np.ndarray, index: jax.Array) -> jax.Array:
     )
 
 
-def rotate(
-    cube: PackedVolume, rotation: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
+def rotate_packed(
+    volume: PackedVolume, rotation: jax.Array, offsets_zyx: jax.Array, *, sampler: Sampler = sample
 ) -> jax.Array:
-    """A cube turned by `rotation` about its centre, read at offsets (3, n) from that centre."""
+    """A volume turned by `rotation` about its centre, read at offsets (3, n) from that centre."""
     inverse_zyx = rotation.T[::-1, ::-1]
-    centre = (cube.shape_zyx[0] - 3).astype(rotation.dtype) / 2
-    return sampler(cube, apply_matrix(inverse_zyx, offsets_zyx) + centre)
+    centre = (volume.shape_zyx[:, None] - 3).astype(rotation.dtype) / 2  # the border is not counted
+    return sampler(volume, apply_matrix(inverse_zyx, offsets_zyx) + centre)
 
 
 @partial(jax.jit, static_argnames="sampler")
@@ -84,11 +122,12 @@ def rotate_cubes(
 ) -> list[jax.Array]:
     """Each cube under each of a batch of rotations: one (rotations, offsets) array a cube."""
     turned = [
-        jax.vmap(partial(rotate, cube, offsets_zyx=offsets_zyx, sampler=sampler))(rotations) for cube in cubes
+        jax.vmap(partial(rotate_packed, cube, offsets_zyx=offsets_zyx, sampler=sampler))(rotations)
+        for cube in cubes
     ]
     return lax.optimization_barrier(turned)  # or XLA interpolates anew for each use of the result
 
 
-def box_offsets(shape_zyx: Sequence[int]) -> np.ndarray:
+def box_offsets(shape_zyx: Sequence[int], xp: ModuleType = np) -> Any:
     """Every voxel's offset from the centre of a box, shape (3, voxels)."""
-    return np.indices(shape_zyx).reshape(3, -1) - (np.array(shape_zyx)[:, None] - 1) / 2
+    return xp.indices(shape_zyx).reshape(3, -1) - (np.array(shape_zyx)[:, None] - 1) / 2

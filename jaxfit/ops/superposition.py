@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jaxtyping import Array, ArrayLike, Float, Real
 
 from jaxfit.errors import InputError
 
@@ -17,26 +17,44 @@ from jaxfit.errors import InputError
 class Superposition(NamedTuple):
     """`mobile_xyz @ rotation.mT + translation[..., None, :]` lies on the reference."""
 
-    rotation: jax.Array  # (..., 3, 3), never a reflection
-    translation: jax.Array  # (..., 3)
-    rmsd: jax.Array  # (...)
+    rotation: Float[Array, "... 3 3"]  # never a reflection
+    translation: Float[Array, "... 3"]
+    rmsd: Float[Array, "..."]
 
 
 def kabsch(
-    mobile_xyz: ArrayLike, reference_xyz: ArrayLike, weights: ArrayLike | None = None
+    mobile_xyz: Real[ArrayLike, "*#batch points 3"],
+    reference_xyz: Real[ArrayLike, "*#batch points 3"],
+    weights: Real[ArrayLike, "*#batch points"] | None = None,
 ) -> Superposition:
-    """The rigid motion that brings points (..., n, 3) closest to the reference's, and the RMSD left.
+    """The rigid motion that brings points closest to the reference's, and the RMSD that is left.
 
-    Leading axes broadcast, also those of `weights` (..., n). Where several rotations are equally good,
-    as for points on a line, one of them is returned.
+    Leading axes broadcast. Where several rotations are equally good, as for points on a line, one of
+    them is returned.
+
+    Args:
+        mobile_xyz: The points to move.
+        reference_xyz: Their partners, which stay.
+        weights: One for each pair, none negative; equal by default.
     """
     return _superpose(*_checked(mobile_xyz, reference_xyz, weights))
 
 
 def rmsd(
-    a_xyz: ArrayLike, b_xyz: ArrayLike, weights: ArrayLike | None = None, *, superpose: bool = True
-) -> jax.Array:
-    """The RMSD of paired points (..., n, 3): after the best superposition, or as they lie."""
+    a_xyz: Real[ArrayLike, "*#batch points 3"],
+    b_xyz: Real[ArrayLike, "*#batch points 3"],
+    weights: Real[ArrayLike, "*#batch points"] | None = None,
+    *,
+    superpose: bool = True,
+) -> Float[Array, "*batch"]:
+    """The root-mean-square distance between paired points. Leading axes broadcast.
+
+    Args:
+        a_xyz: One set of points.
+        b_xyz: Their partners.
+        weights: One for each pair, none negative; equal by default.
+        superpose: Whether to measure after the best superposition, or as the points lie.
+    """
     return _rmsd(*_checked(a_xyz, b_xyz, weights), superpose=superpose)
 
 

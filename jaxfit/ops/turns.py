@@ -3,10 +3,18 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
+
+from jaxfit.ops.arrays import Triple, as_floats
 
 
-def rotation_from_vector(vector: jax.Array) -> jax.Array:
-    """The rotation about `vector` by its length in radians; differentiable at zero too."""
+def rotation_from_vector(vector_xyz: Triple) -> Float[Array, "3 3"]:
+    """A rotation matrix by Rodrigues's formula. It is differentiable at zero too.
+
+    Args:
+        vector_xyz: The axis, times the angle in radians.
+    """
+    vector = as_floats(vector_xyz)
     angle_sq = jnp.sum(vector**2)
     small = angle_sq < 1e-6
     angle = jnp.sqrt(jnp.where(small, 1.0, angle_sq))

@@ -7,7 +7,7 @@ import platform
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from jaxfit.errors import InputError
 from jaxfit.io.maps import write_map
 from jaxfit.io.tables import write_csv
 from jaxfit.jobs.results import AssemblyResult, FitResult, ScreenResult, Solution
-from jaxfit.maps.interpolation import moved_map
+from jaxfit.maps.moving import moved_map
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.writing import output_suffix, write_assembly, write_model
 from jaxfit.ops.density_map import DensityMap
@@ -49,7 +49,14 @@ def write_result(
     _command: Sequence[str] | None = None,
     _map_path: Path | None = None,
 ) -> None:
-    """Write the folder that the command of the same name would. It appears whole or not at all."""
+    """Write the folder that the command of the same name would. It appears whole or not at all.
+
+    Args:
+        result: What `fit`, `assemble` or `screen` returned.
+        directory: The folder, which is made if need be.
+        overwrite: Whether to replace an earlier result in it.
+        report: Whether to write report.html.
+    """
     from jaxfit.output.report import write_views
 
     start = time.perf_counter()
@@ -88,7 +95,11 @@ def refuse_to_lose_inputs(directory: Path, inputs: Sequence[str | None]) -> None
 
 
 def read_result(directory: str | os.PathLike[str]) -> StoredResult:
-    """Open a folder that this or an earlier version of jaxfit wrote."""
+    """Open a result that this or an earlier version of jaxfit wrote.
+
+    Args:
+        directory: The folder that holds its run.json.
+    """
     folder = Path(directory)
     try:
         record = json.loads((folder / "run.json").read_bytes())
@@ -212,7 +223,8 @@ def _record(result: Result, job: str, command: Sequence[str] | None) -> dict[str
             "contour": result.contour,
         },
         "resolution": result.resolution,
-        "settings": asdict(result.settings),
+        "settings": {field.name: getattr(result.settings, field.name) for field in fields(result.settings)}
+        | {"score": str(result.settings.score)},
         **result.details,
         "warnings": result.warnings,
         "versions": {"python": platform.python_version()}

@@ -1,1 +1,12 @@
-"""Local refinement: ways to move a model, terms of an objective, and optimisers."""
+"""Refinement by gradient: a sum of terms, over a pytree of parameters, with any optax optimiser.
+
+`fit`, `score` and `assemble` refine with this `minimise`, down this `ladder`. docs/research.md has
+examples. The names in `__all__` are public, and the submodules are internal.
+"""
+
+from jaxfit.refine.model_terms import clash_term, map_term, rigid_poses
+from jaxfit.refine.moves import RigidPoses
+from jaxfit.refine.optimise import minimise
+from jaxfit.refine.rungs import ladder
+
+__all__ = ["RigidPoses", "clash_term", "ladder", "map_term", "minimise", "rigid_poses"]

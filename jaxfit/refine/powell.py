@@ -6,33 +6,35 @@ import jax
 import numpy as np
 
 from jaxfit.models.poses import Poses
-from jaxfit.refine.rigid import Footprint, PackedMap, displace, score_pose
+from jaxfit.ops.scores import Score
+from jaxfit.refine.footprint import Footprint, score_pose
+from jaxfit.refine.moves import about_centres
+from jaxfit.refine.packed_map import PackedMap
 
 
-@partial(jax.jit, static_argnames="normalised")
+@partial(jax.jit, static_argnames="score")
 def _moved(
-    grid: PackedMap,
+    score: Score,
+    density: PackedMap,
     footprint: Footprint,
     rotation: jax.Array,
     centre_xyz: jax.Array,
     step: jax.Array,
-    normalised: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    pose = displace(footprint.whitening, rotation, centre_xyz, step)
-    return *pose, score_pose(grid, footprint, *pose, normalised=normalised)
+    pose = about_centres(rotation[None], centre_xyz[None], footprint.whitening[None]).moved(step[None])
+    rotation, centre_xyz = pose.rotations[0], pose.centres_xyz[0]
+    return rotation, centre_xyz, score_pose(score, density, footprint, rotation, centre_xyz)
 
 
-def refine_by_powell(grid: PackedMap, footprint: Footprint, poses: Poses, *, normalised: bool) -> Poses:
+def refine_by_powell(score: Score, density: PackedMap, footprint: Footprint, poses: Poses) -> Poses:
     from scipy.optimize import minimize  # slow to import, and seldom needed
 
-    dtype = footprint.kernel.dtype
-    grid, footprint = jax.device_put(jax.device_get((grid, footprint)))
+    dtype = footprint.template.dtype
+    density, footprint = jax.device_put(jax.device_get((density, footprint)))
 
     def refine(rotation: np.ndarray, centre_xyz: np.ndarray) -> tuple[jax.Array, ...]:
         def move(step: np.ndarray) -> tuple[jax.Array, ...]:
-            return _moved(
-                grid, footprint, *(x.astype(dtype) for x in (rotation, centre_xyz, step)), normalised
-            )
+            return _moved(score, density, footprint, *(x.astype(dtype) for x in (rotation, centre_xyz, step)))
 
         options = {"direc": 0.1 * np.eye(6), "xtol": 1e-2, "ftol": 1e-4}
         return move(

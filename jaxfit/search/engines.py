@@ -13,11 +13,18 @@ ENGINES = {"lowrank": lowrank, "pruned": pruned, "fft": fft}
 OPERATION_COST = {"lowrank": 1.0, "pruned": 8.0, "fft": 25.0}
 
 
+def cost(engine: str, problem: Problem, rotation_count: int) -> float:
+    """The time that a search would take, counted in operations of a large matrix product."""
+    return OPERATION_COST[engine] * ENGINES[engine].operations(problem, rotation_count)
+
+
 def choose_engine(problem: Problem, rotation_count: int, settings: Settings) -> str:
     if settings.engine != "auto":
         return settings.engine
+    if callable(settings.scorer.compare):  # the other two know which sums CC and NCC take
+        return "fft"
     names = [name for name in ENGINES if name != "lowrank" or settings.rotation == "trilinear"]
-    costs = {name: OPERATION_COST[name] * ENGINES[name].operations(problem, rotation_count) for name in names}
+    costs = {name: cost(name, problem, rotation_count) for name in names}
     if costs.get("lowrank", 0) > min(costs.values()):
         # The guess is for the Laplacian; a score without it can need a hundredth of that rank.
         rank = lowrank.measured_rank(problem, settings)

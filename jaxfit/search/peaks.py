@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxfit.maps.filters import over_neighbours
+from jaxfit.maps.boxes import over_neighbours
 from jaxfit.search.problem import Problem, ball_offsets
 
 POLISHED_PEAKS, POLISHED_DEPTH = 64, 0.03

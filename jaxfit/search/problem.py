@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxfit.maps.filters import bounding_box, cut_box
+from jaxfit.maps.boxes import bounding_box, cut_box
 from jaxfit.maps.target import FilteredMap
 from jaxfit.maps.template import Template
 from jaxfit.ops.density_map import DensityMap
@@ -15,6 +15,7 @@ from jaxfit.ops.sampling import PackedVolume, pack_volume
 from jaxfit.ops.sizes import pad_to, round_up
 from jaxfit.parallel import devices
 from jaxfit.parallel.monitor import digest
+from jaxfit.search.score_identity import score_identity
 from jaxfit.settings import Settings
 
 
@@ -108,7 +109,8 @@ class Problem:
 
     def fingerprint(self, engine: str, rotations: np.ndarray, settings: Settings) -> str:
         """A name for this search that changes with anything that could change its result."""
-        options = engine, settings.score, settings.rotation, self.allowed_zyx.shape
+        score = score_identity(settings, self.filtered.density.voxel_size, self.filtered.resolution)
+        options = engine, score, settings.rotation, self.allowed_zyx.shape
         return digest(options, self.filtered.density.values_zyx, self.allowed_zyx, *self.cubes, rotations)
 
 

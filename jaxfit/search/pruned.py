@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.maps.filters import SHELL_CYCLES, cut_box, radial_power
+from jaxfit.maps.boxes import cut_box
+from jaxfit.maps.filters import SHELL_CYCLES, radial_power
 from jaxfit.ops.scores import kernel_and_weights
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import fft
@@ -29,11 +30,11 @@ class Transforms(NamedTuple):
     inverse_x: np.ndarray  # real: (cosines and sines, positions)
 
 
-def correlate(transforms: Transforms, cube: jax.Array, power: int, shape: tuple[int, ...]) -> jax.Array:
-    """`fft.correlate` over the kept frequencies."""
+def _sums(transforms: Transforms, cube: jax.Array, channel: int, *, shape_zyx: tuple[int, ...]) -> jax.Array:
+    """`sums_by_fft` over the kept frequencies."""
     spectrum = jax.lax.complex(*jnp.split(cube @ transforms.forward_x, 2, axis=-1))
     spectrum = jnp.einsum("by,zyc->zbc", transforms.forward_zy[1], spectrum)
-    spectrum = jnp.einsum("az,zbc->abc", transforms.forward_zy[0], spectrum) * transforms.spectra[power]
+    spectrum = jnp.einsum("az,zbc->abc", transforms.forward_zy[0], spectrum) * transforms.spectra[channel]
     sums = jnp.einsum("za,abc->zbc", transforms.inverse_zy[0], spectrum)
     sums = jnp.einsum("yb,zbc->zyc", transforms.inverse_zy[1], sums)
     return jnp.concatenate([sums.real, sums.imag], axis=-1) @ transforms.inverse_x
@@ -44,7 +45,8 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
     transforms = _transforms(problem, cycles)
     voxels = int(np.prod(output_shape(problem))) + problem.cubes[0].size
     found = scan(
-        correlate,
+        "pruned",
+        _sums,
         transforms,
         problem,
         rotations,
@@ -83,7 +85,7 @@ def _band_limit(problem: Problem) -> float:
 
 
 def _transforms(problem: Problem, cycles: float) -> Transforms:
-    spectra, box = fft.map_spectra(problem), fft.box_shape(problem)
+    spectra, box = np.asarray(fft.spectra_of(problem)), fft.box_shape(problem)
     # Multiples of 8 suit the tensor cores, and keep the number of compiled shapes down.
     counts = [min(size, 8 * int(cycles * size / 4 + 1)) for size in box[:2]]
     kept = [np.arange(count) - count // 2 for count in counts]

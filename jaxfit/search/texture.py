@@ -79,11 +79,16 @@ def _bind(cuda: Any, cube_zyx: np.ndarray) -> Any:
 
 
 def rotate_cubes(handles: jax.Array, rotations: jax.Array, side: int) -> tuple[jax.Array, ...]:
-    """Each cube under each rotation (n, 3, 3), flat: one (n, side³) array a cube. It has no gradient."""
+    """Each cube under each rotation (..., 3, 3), flat: one (..., side³) array a cube.
+
+    Under `vmap` it is still one launch for each cube. It has no gradient.
+    """
     from jax.experimental.buffer_callback import buffer_callback
 
-    turned = jax.ShapeDtypeStruct((len(rotations), side**3), jnp.float32)
-    return buffer_callback(_launch, (turned,) * handles.shape[1])(handles, rotations)
+    turned = jax.ShapeDtypeStruct((*rotations.shape[:-2], side**3), jnp.float32)
+    return buffer_callback(_launch, (turned,) * handles.shape[1], vmap_method="expand_dims")(
+        handles, rotations
+    )
 
 
 class _ForeignStream:
@@ -99,8 +104,9 @@ def _launch(context: Any, outputs: Sequence[Any], handles: Any, rotations: Any) 
 
     handles, rotations = cupy.asarray(handles), cupy.asarray(rotations)
     with rotations.device as device, cupy.cuda.Stream.from_external(_ForeignStream(context.stream)):
-        for handle, output in zip(handles[device.id], map(cupy.asarray, outputs), strict=True):
-            count, voxels = output.shape
+        own_handles = handles.reshape(handles.shape[-3:])[device.id]  # vmap adds an axis of length 1
+        for handle, output in zip(own_handles, map(cupy.asarray, outputs), strict=True):
+            count, voxels = rotations.size // 9, output.shape[-1]
             arguments = handle, rotations, np.int32(round(voxels ** (1 / 3))), np.int32(count), output
             _kernel()((-(-voxels // THREADS), min(count, 65535)), (THREADS,), arguments)
 

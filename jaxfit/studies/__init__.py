@@ -1,1 +1,5 @@
 """One driver for each Hydra experiment."""
+
+from jaxfit.lazy import lazy_attributes
+
+__getattr__ = lazy_attributes(__name__)

@@ -4,7 +4,7 @@ from matplotlib.axes import Axes
 
 from jaxfit.studies.placement import Placement
 from jaxfit.studies.study import Row, column, levels, select
-from jaxfit.studies.style import SCORE_NAMES, SCORE_STYLES, log_axis
+from jaxfit.studies.style import SCORE_NAMES, log_axis, score_style
 
 
 def judged_rows(placement: Placement, broken_rmsd: float) -> list[Row]:
@@ -43,9 +43,9 @@ def draw_curves(axes: Axes, rows: list[Row], title: str) -> None:
     for line in breaking_table(rows):
         score, limit = line["score"], line["breaking_resolution_A"]
         curve = sorted(select(rows, score=score), key=lambda row: row["resolution_A"])
-        style = SCORE_STYLES[score]
+        style = score_style(score, levels(rows, "score"))
         verb = "breaks at" if line["holds_to_A"] else "already broken at"
-        label = f"{SCORE_NAMES[score]}: " + ("holds" if limit is None else f"{verb} {limit:g} Å")
+        label = f"{SCORE_NAMES.get(score, score)}: " + ("holds" if limit is None else f"{verb} {limit:g} Å")
         axes.plot(*_points(curve), label=label, markerfacecolor="white", markersize=4.5, **style)
         axes.plot(*_points(select(curve, broken=1)), linestyle="", markersize=4.5, **style)
     axes.set(title=title, xlabel="resolution (Å)", ylabel="Cα RMSD (Å); filled = broken")

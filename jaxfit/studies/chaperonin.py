@@ -10,12 +10,13 @@ from jaxfit.errors import InputError
 from jaxfit.io.archive import DownloadError
 from jaxfit.io.maps import read_map
 from jaxfit.jobs.fit import fit_body
-from jaxfit.maps.filters import SIGMA_PER_RESOLUTION, blur
 from jaxfit.maps.simulation import point_density
 from jaxfit.maps.target import Target
+from jaxfit.maps.twins import blur
 from jaxfit.models.body import make_body
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 from jaxfit.settings import Settings
 from jaxfit.studies.copies import Copies, chain_ids, make_copies
 from jaxfit.studies.options import Options

@@ -10,7 +10,7 @@ from jaxfit.models.assembly_rmsd import assembly_rmsd
 from jaxfit.models.body import Body, make_body
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.poses import Poses
-from jaxfit.models.reading import model_from_structure
+from jaxfit.models.reading import select_atoms
 
 SHARED_RESIDUES = 0.8  # of the longest chain, for chains to count as copies
 
@@ -43,10 +43,7 @@ def chain_ids(selection: object) -> list[str]:
 
 def make_copies(model: AtomicModel, searched: list[str], expected: list[str]) -> Copies:
     """RMSDs are over the residues that all these chains have."""
-    part, whole = (
-        model_from_structure(model.structure, chains=chains, name=model.name)
-        for chains in (searched, expected)
-    )
+    part, whole = (select_atoms(model, chains=chains) for chains in (searched, expected))
     own, all_copies = _traces(part), _traces(whole)
     traces = own + all_copies
     shared = sorted(set.intersection(*map(set, traces)))

@@ -32,7 +32,7 @@ def report(rows: list[Row], figure: Figure) -> list[Row]:
         axes = figure.add_subplot(lines, min(2, len(scores)), number)
         bars = [row | {"stage": STAGES[row["stage"]]} for row in select(rows, score=score)]
         draw_bars(axes, bars, groups="part", bars="stage", height="rmsd_A")
-        axes.set(title=SCORE_NAMES[score], ylabel="Cα RMSD of the best copies (Å)")
+        axes.set(title=SCORE_NAMES.get(score, score), ylabel="Cα RMSD of the best copies (Å)")
     limits = [limit for axes in figure.axes for limit in axes.get_ylim()]
     for axes in figure.axes:  # one scale, so that the scores can be compared by eye
         axes.set_ylim(min(limits), max(limits))

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from jaxfit.errors import InputError
-from jaxfit.settings import CHOICES, Settings, require_positive
+from jaxfit.settings import Settings, require_positive
 
 SIZES = ("default", "paper")
 # These change no result.
@@ -51,7 +51,7 @@ class Options(dict[str, Any]):
         """The list `scores`; `alone` if the study has no other use for the setting `score`."""
         if alone:
             self.refuse(score="use scores=")
-        return [self.settings(score=score).score for score in self.choices("scores", CHOICES["score"])]
+        return [str(self.settings(score=score).score) for score in self.listed("scores")]
 
     def group(self, key: str) -> "Options":
         if not isinstance(self[key], dict):

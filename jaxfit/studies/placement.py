@@ -8,15 +8,13 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxfit.jobs.candidates import FINE_POINTS, FINE_STEPS, ROUGH_STEPS, Search, refine_poses, run_search
+from jaxfit.jobs.candidates import FINE, ROUGH, Search, run_search
 from jaxfit.jobs.plan import Plan, make_plan
 from jaxfit.maps.target import Target
-from jaxfit.maps.template import make_template
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
-from jaxfit.parallel import devices
 from jaxfit.parallel.monitor import Monitor
-from jaxfit.refine import rigid
+from jaxfit.refine.independent import Effort, Ladder
 from jaxfit.settings import Settings
 from jaxfit.studies.copies import Copies
 from jaxfit.studies.study import Row
@@ -60,8 +58,5 @@ def place_copies(target: Target, copies: Copies, settings: Settings) -> Placemen
 
 
 def refine_peaks(target: Target, body: Body, plan: Plan, poses: Poses, settings: Settings) -> Poses:
-    for level in plan.levels:
-        grid = devices.replicate(rigid.pack_map(target.filtered(*level, settings).density))
-        footprint = rigid.make_footprint(make_template(body, *level, settings), FINE_POINTS)
-        poses = refine_poses(grid, footprint, poses, ROUGH_STEPS + FINE_STEPS, settings)
-    return poses
+    effort = Effort(FINE.points, ROUGH.steps + FINE.steps)
+    return Ladder(target, body, plan.rungs, settings).descend(poses, effort)

@@ -8,7 +8,7 @@ from jaxfit.errors import InputError
 from jaxfit.jobs.plan import SEARCH_VOXELS_PER_RESOLUTION
 from jaxfit.maps.simulation import simulate_density
 from jaxfit.models.model import AtomicModel
-from jaxfit.models.reading import model_from_structure
+from jaxfit.models.reading import select_atoms
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.settings import Settings
 from jaxfit.studies.copies import Copies, chain_ids, make_copies
@@ -51,7 +51,7 @@ def load_ring(options: Options, resolutions: list[float]) -> Ring:
         )
     model, label, _ = load_structure(options, "2REC", synthetic_hexamer)
     if options["chains"] is not None:
-        model = model_from_structure(model.structure, chains=chain_ids(options["chains"]), name=model.name)
+        model = select_atoms(model, chains=chain_ids(options["chains"]))
         label += f", chains {','.join(chain_ids(options['chains']))}"
     chains = list(dict.fromkeys(chain.name for chain in model.structure[0]))
     copies = make_copies(model, [options.text("subunit") or chains[0]], chains)

@@ -3,7 +3,6 @@
 import re
 import time
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
@@ -30,10 +29,23 @@ def run_study(options: Options, folder: Path) -> None:
 
 
 def _find(name: str) -> ModuleType:
-    path = f"jaxfit.studies.{name.lower()}"
-    if name.isidentifier() and find_spec(path) and hasattr(module := import_module(path), "plan"):
-        return module
-    raise InputError(f"there is no study {path}; set study= to a module that has plan() and report()")
+    """A study of jaxfit's own, in any case, or else a module from anywhere on Python's path."""
+    own = f"jaxfit.studies.{name.lower()}"
+    paths = [own, name] if name.isidentifier() else [name]
+    for path in paths if all(part.isidentifier() for part in name.split(".")) else []:
+        try:
+            module = import_module(path)
+        except ModuleNotFoundError as error:
+            if not f"{path}.".startswith(
+                f"{error.name}."
+            ):  # the study is there, and something it needs is not
+                raise InputError(f"the study {path} cannot be imported ({error}); install that") from None
+        else:
+            if hasattr(module, "plan") and hasattr(module, "report"):
+                return module
+    raise InputError(
+        f"there is no study {name}; set study= to a module that has plan() and report(), and check PYTHONPATH"
+    )
 
 
 def _measure(study: Study, options: Options, record: Record) -> None:

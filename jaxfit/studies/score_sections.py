@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxfit.maps.interpolation import sample_on_host
 from jaxfit.maps.target import make_target
+from jaxfit.maps.twins import interpolate
 from jaxfit.studies.copies import Copies
 from jaxfit.studies.options import Options
 from jaxfit.studies.placement import STAGES, Placement, place_copies
@@ -47,9 +47,9 @@ def _section(placement: Placement) -> list[Row]:
     half = int(np.linalg.norm(scores.values_zyx.shape) / 2)
     points_uv = (np.indices((2 * half + 1,) * 2).reshape(2, -1).T - half) * scores.voxel_size
     index_zyx = scores.to_index_zyx(middle_xyz + points_uv @ plane).T
-    coverage = sample_on_host(problem.allowed_zyx.astype(np.float32), index_zyx)
+    coverage = interpolate(problem.allowed_zyx.astype(np.float32), index_zyx)
     searched = coverage > 0.5
-    values = sample_on_host(scores.values_zyx, index_zyx)[searched] / coverage[searched]
+    values = interpolate(scores.values_zyx, index_zyx)[searched] / coverage[searched]
 
     def rows(kind: str, uv: np.ndarray, heights: list) -> list[Row]:
         return [
@@ -72,7 +72,7 @@ def report(rows: list[Row], figure: Figure) -> list[Row]:
         axes = figure.add_subplot(-(-len(scores) // 2), min(2, len(scores)), number)
         _draw_section(axes, select(rows, score=score))
         errors = ", ".join(f"{r['rmsd_A']:.2f} Å {STAGES[r['stage']]}" for r in select(fits, score=score))
-        axes.set_title(f"{SCORE_NAMES[score]}\nRMSD {errors}", fontsize="medium")
+        axes.set_title(f"{SCORE_NAMES.get(score, score)}\nRMSD {errors}", fontsize="medium")
     figure.supxlabel(
         f"○ true centres, + best peaks (projected), grey: not searched\n"
         f"{fits[0]['resolution_A']:g} Å map, {describe_sampling(fits)}",

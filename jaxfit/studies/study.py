@@ -1,4 +1,4 @@
-"""What a study is. Its module, `jaxfit.studies.<name in lower case>`, has two functions:
+"""What a study is. Its module, which the key `study` names, has two functions:
 
     plan(options: Options) -> Study                       check the options and load the inputs
     report(rows: list[Row], figure: Figure) -> list[Row]  draw the CSV's rows; return a summary table

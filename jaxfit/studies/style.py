@@ -10,10 +10,16 @@ from jaxfit.studies.study import Row, column, levels, select
 
 SCORE_NAMES = {"cc": "CC", "cc-laplacian": "CC + ∇²", "ncc": "NCC", "ncc-laplacian": "NCC + ∇²"}
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7")  # distinct to colour-blind readers too
-SCORE_STYLES: dict[str, dict[str, Any]] = {
-    score: {"color": colour, "marker": marker}
-    for score, colour, marker in zip(SCORE_NAMES, COLOURS, "os^D", strict=True)
-}
+OTHER_COLOURS = ("#000000", "#D55E00", "#56B4E9")  # from the same palette, for scores of one's own
+
+
+def score_style(score: str, shown: list[str]) -> dict[str, Any]:
+    """Each of the paper's scores looks the same in every figure."""
+    if score in SCORE_NAMES:
+        index = list(SCORE_NAMES).index(score)
+        return {"color": COLOURS[index], "marker": "os^D"[index]}
+    index = [name for name in shown if name not in SCORE_NAMES].index(score)
+    return {"color": OTHER_COLOURS[index % len(OTHER_COLOURS)], "marker": "vP*X"[index % 4]}
 
 
 def log_axis(axes: Axes) -> None:

@@ -23,13 +23,23 @@ _SIDE_CHAINS = {"MET": ("CB", "CG", "SD", "CE"), "CYS": ("CB", "SG"), "ALA": ("C
 
 
 def synthetic_chain(residues: int = 120, *, seed: int = 0) -> gemmi.Structure:
-    """One compact, three-lobed chain "A" of helices and loops, centred on the origin."""
+    """One compact, three-lobed chain "A" of helices and loops, centred on the origin.
+
+    Args:
+        residues: The length of a chain.
+        seed: Each gives another fold, and always the same one.
+    """
     names, xyz = _chain_atoms(residues, seed)
     return _structure("synthetic_chain", names, xyz[None])
 
 
 def synthetic_hexamer(residues: int = 300, *, seed: int = 0) -> gemmi.Structure:
-    """Six copies A-F of `synthetic_chain` that touch in a C6 ring about the z axis."""
+    """Six copies A-F of `synthetic_chain` that touch in a C6 ring about the z axis.
+
+    Args:
+        residues: The length of a chain.
+        seed: Each gives another fold, and always the same one.
+    """
     return _structure("synthetic_hexamer", *_ring(residues, seed, 6))
 
 

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 
+from jaxfit import ops
 from jaxfit.jobs.candidates import Search, make_problem
 from jaxfit.jobs.plan import make_plan
 from jaxfit.maps.target import Target
-from jaxfit.ops.rotation_sets import rotation_set
 from jaxfit.parallel import exchange
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import engines, fft
@@ -88,7 +88,7 @@ def plan(options: Options) -> Study:
 def _time_fit(target: Target, copies: Copies, settings: Settings, limit_s: float) -> Row:
     chosen = make_plan(target, copies.body, settings)
     problem = make_problem(target, copies.body, chosen.resolution, chosen.voxel, settings)
-    rotations = rotation_set(settings.rotation_set, chosen.angle)
+    rotations = ops.rotations(chosen.angle, settings.rotation_set)
     time_search(problem, rotations, settings, 0)  # compiles
     timing = time_search(problem, rotations, settings, limit_s)
     row: Row = {

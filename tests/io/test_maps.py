@@ -223,9 +223,10 @@ def test_situs_numbers_may_straddle_chunks(tmp_path, monkeypatch):
 
 
 def test_reading_a_clean_map_imports_nothing_heavy(tmp_path):
+    """JAX is the exception, since a map is a pytree."""
     code = (
         "import sys, jaxfit.io.maps, jaxfit.io.models; jaxfit.io.maps.read_map(sys.argv[1]);"
-        "print(sorted({'jax', 'scipy', 'tqdm', 'urllib.request'} & set(sys.modules)))"
+        "print(sorted({'scipy', 'tqdm', 'urllib.request'} & set(sys.modules)))"
     )
     command = [sys.executable, "-c", code, FORMS["clean"](BLOBS, tmp_path)]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip() == "[]"

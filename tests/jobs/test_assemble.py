@@ -13,7 +13,6 @@ from jaxfit.jobs.selection import Candidate, best_set
 from jaxfit.maps.simulation import simulate_density
 from jaxfit.maps.symmetry import find_symmetry
 from jaxfit.maps.target import make_target
-from jaxfit.maps.template import make_template
 from jaxfit.models.body import make_body
 from jaxfit.models.poses import Poses
 from jaxfit.models.writing import write_model
@@ -92,15 +91,8 @@ def test_joint_refinement_pulls_bodies_home_and_out_of_each_other():
         ]
     )
     squeezed = Poses(rotations, 0.85 * centres_xyz + 0.15 * centres_xyz.mean(0), np.zeros(3))
-    level = make_target(density, planted.RESOLUTION).filtered(planted.RESOLUTION, 2.5, settings).density
-    refined = refine_jointly(
-        level,
-        None,
-        [body],
-        [make_template(body, planted.RESOLUTION, 2.5, settings)],
-        np.zeros(3, int),
-        squeezed,
-    )
+    target = make_target(density, planted.RESOLUTION)
+    refined = refine_jointly(target, None, [body], np.zeros(3, int), squeezed, settings)
     assert planted.rmsd(squeezed.place(body.points_xyz)[0], true_xyz[0]) > 2.5
     assert max(map(planted.rmsd, refined.place(body.points_xyz), true_xyz)) < 0.3
 

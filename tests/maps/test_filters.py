@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from jaxfit.maps.filters import laplacian, resample
+from jaxfit.maps.filters import resample
 from jaxfit.maps.simulation import simulate_density
+from jaxfit.maps.twins import laplacian
 from jaxfit.ops.density_map import DensityMap
 
 

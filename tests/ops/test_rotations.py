@@ -6,8 +6,8 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
-from jaxfit.maps.interpolation import sample_on_host
-from jaxfit.ops.rotation_sets import rotation_set
+from jaxfit import ops
+from jaxfit.maps.twins import interpolate
 from jaxfit.ops.sampling import box_offsets, pack_volume, rotate_cubes
 from jaxfit.ops.texture_model import sample_like_texture
 from jaxfit.ops.turns import rotation_from_vector
@@ -24,7 +24,7 @@ def covering_radius_deg(rotations, probes=20_000):
 
 @pytest.mark.parametrize(("kind", "radius_deg"), [("icosahedral", 6.0), ("uniform", 5.3)])
 def test_five_degrees_give_the_papers_count_and_cover_all_rotations(kind, radius_deg):
-    rotations = rotation_set(kind, 5.0)
+    rotations = ops.rotations(5.0, kind)
     assert rotations.shape == (92_160, 3, 3)
     np.testing.assert_allclose(
         rotations @ rotations.mT, np.broadcast_to(np.eye(3), rotations.shape), atol=1e-12
@@ -50,7 +50,7 @@ def test_trilinear_rotation_agrees_with_scipy():
     np.testing.assert_allclose(
         rotate_cubes([pack_volume(cube)], rotation[None], offsets)[0][0], expected, atol=1e-5
     )
-    np.testing.assert_allclose(sample_on_host(cube, index_zyx), expected, atol=1e-5)
+    np.testing.assert_allclose(interpolate(cube, index_zyx), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def _facts(result: Run, contents: Contents, command: Sequence[str] | None) -> st
         "Map": f"{density.name}: box {box}, voxel size {density.voxel_size:.4g} Å, origin {origin} Å",
         "Resolution": f"{result.resolution:g} Å",
         "Contour": f"{result.contour:.4g}",
-        "Score": result.settings.score + (", core-weighted" if result.settings.core_weighted else ""),
+        "Score": str(result.settings.score) + (", core-weighted" if result.settings.core_weighted else ""),
         **contents.facts,
     }
     listed = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in facts.items())

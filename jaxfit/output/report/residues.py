@@ -64,7 +64,7 @@ def residue_densities(
 ) -> np.ndarray:
     """The map's mean at each residue's atoms, where solvent is 0 and the contour is 1."""
     index_zyx = density.to_index_zyx(solution.move(residues.atoms_xyz)).T
-    # Not `core.trilinear.sample_on_host`, whose padded copy of a large map costs more than the report.
+    # Not `twins.interpolate`, whose padded copy of a large map costs more than the report.
     neighbours = []
     for index, size in zip(index_zyx, density.values_zyx.shape, strict=True):
         pair = np.floor(index).astype(np.intp) + np.array([[0], [1]])

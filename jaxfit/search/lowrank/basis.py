@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.maps.filters import SHELL_CYCLES
-from jaxfit.maps.interpolation import sample_on_host
+from jaxfit.maps.twins import interpolate
 from jaxfit.ops.scores import kernel_and_weights
 from jaxfit.ops.sizes import pad_to
 from jaxfit.search.lowrank import harmonics
@@ -69,7 +69,7 @@ def make_bases(problem: Problem, tolerance: float) -> list[Basis]:
     radii, sphere = _shell_radii(problem.radius, step), harmonics.quadrature(max_degree)
     points_zyx = sphere.directions_zyx[..., None] * radii + problem.radius
     volumes = np.broadcast_to(sphere.ring_areas[:, None] * radii**2 * radii[1], points_zyx.shape[1:])
-    template, mask = (sample_on_host(cube, points_zyx).ravel() for cube in problem.cubes)
+    template, mask = (interpolate(cube, points_zyx).ravel() for cube in problem.cubes)
     filters = kernel_and_weights(
         template, mask, normalised=problem.template.normalised, volumes=volumes.ravel()
     )

@@ -1,24 +1,9 @@
-"""A map read between its voxels, on the host."""
+"""A map after a rigid move."""
 
 import numpy as np
 
+from jaxfit.maps.twins import interpolate
 from jaxfit.ops.density_map import DensityMap
-
-
-def sample_on_host(values_zyx: np.ndarray, index_zyx: np.ndarray) -> np.ndarray:
-    """`sample` in NumPy, for small one-off jobs that would not repay a compilation."""
-    bordered = np.pad(values_zyx, 1)
-    corner, fractions = 0, []
-    for index, size in zip(index_zyx, bordered.shape, strict=True):
-        inside = np.clip(index + 1, 0, size - 1)
-        low = np.minimum(inside.astype(np.intp), size - 2)
-        corner = corner * size + low
-        fractions.append((inside - low).astype(values_zyx.dtype))
-    steps = np.ravel_multi_index(tuple(np.indices((2, 2, 2))), bordered.shape)
-    values = bordered.ravel()[np.add.outer(steps, corner)]
-    for fraction in fractions:
-        values = values[0] + fraction * (values[1] - values[0])
-    return values
 
 
 def moved_map(density: DensityMap, rotation: np.ndarray, translation_xyz: np.ndarray) -> DensityMap:
@@ -33,5 +18,5 @@ def moved_map(density: DensityMap, rotation: np.ndarray, translation_xyz: np.nda
         slab = moved.values_zyx[start : start + 16]
         target_xyz = moved.to_xyz(np.indices(slab.shape).reshape(3, -1).T + np.array([start, 0, 0]))
         index_zyx = density.to_index_zyx((target_xyz - translation_xyz) @ rotation).T
-        slab[...] = sample_on_host(density.values_zyx, index_zyx).reshape(slab.shape)
+        slab[...] = interpolate(density.values_zyx, index_zyx).reshape(slab.shape)
     return moved

@@ -1,0 +1,37 @@
+"""What the operations accept as arrays."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Real
+
+from jaxfit.errors import InputError
+
+# For formulas that serve both the traced operations and their NumPy twins in `jaxfit.maps`.
+# Such a formula takes `xp`, which is `jax.numpy` or `numpy`, if operators alone will not do.
+AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)
+
+Number: TypeAlias = Real[ArrayLike, ""]
+Triple: TypeAlias = Real[ArrayLike, "3"] | Sequence[Number]
+
+
+def as_floats(values: Any) -> Array:
+    """A JAX array of single or double precision."""
+    array = jnp.asarray(values)
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+
+
+def as_volume(values_zyx: Any, name: str) -> Array:
+    volume = as_floats(values_zyx)
+    if volume.ndim != 3:
+        raise InputError(f"{name} has shape {volume.shape}; give a 3-D array, or use jax.vmap for several")
+    return volume
+
+
+def namespace_of(*values: Any) -> ModuleType:
+    """`jax.numpy` if any of the values holds a JAX array or is being traced, and otherwise `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) else np

@@ -1,0 +1,33 @@
+"""The optimiser with which jaxfit's own jobs refine rigid poses.
+
+It takes steps in whitened coordinates (see `footprint.py`), where every peak of the score is round and
+falls to nothing over a distance of about 1. So one step size serves all bodies and resolutions, and no
+line search is needed, which would make a batch of poses wait for its slowest.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+STEP_SIZE, MOMENTUM = 0.45, 0.65
+LARGEST_SLOPE = 0.4  # so that no step jumps over a peak
+LOWEST_PEAK = 0.1  # a score below this says nothing about the height of the peak nearby
+
+
+def climber() -> optax.GradientTransformation:
+    """For `RigidPoses` whose loss is minus the sum of the bodies' scores."""
+    by_height = optax.GradientTransformationExtraArgs(optax.init_empty_state, _scale_by_height)
+    return optax.chain(by_height, optax.sgd(STEP_SIZE, MOMENTUM, nesterov=True))
+
+
+def _scale_by_height(slopes: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+    """A weak peak is as wide as a strong one, so its slope is scaled up to match."""
+
+    def scaled(of_bodies: jax.Array) -> jax.Array:
+        height = jnp.maximum(-extra_args["value"] / len(of_bodies), LOWEST_PEAK)
+        steepness = jnp.linalg.norm(of_bodies, axis=1, keepdims=True)
+        return of_bodies / jnp.maximum(height, steepness / LARGEST_SLOPE)
+
+    return jax.tree.map(scaled, slopes), state

@@ -1,0 +1,138 @@
+"""Many poses of one body, each refined on its own, down a ladder of resolutions."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.maps.target import FilteredMap, Target
+from jaxfit.maps.template import Template, make_template
+from jaxfit.models.body import Body
+from jaxfit.models.poses import Poses
+from jaxfit.ops.scores import Score
+from jaxfit.ops.sizes import pad_to
+from jaxfit.parallel import devices, sharding
+from jaxfit.refine.climber import climber
+from jaxfit.refine.footprint import FINE_POINTS, Footprint, make_footprint, score_pose
+from jaxfit.refine.fused import CHUNK, fused_score
+from jaxfit.refine.moves import RigidPoses, about_centres
+from jaxfit.refine.optimise import minimise
+from jaxfit.refine.packed_map import USUAL_VOXELS, PackedMap, pack_map
+from jaxfit.refine.powell import refine_by_powell
+from jaxfit.refine.rungs import refinement_voxel
+from jaxfit.settings import Settings
+
+GPU_ROUND = 320  # poses on all GPUs together: the default's candidates and background fit in one round
+CPU_BATCH = 8  # poses whose chunks stay in a core's cache
+MOST_PADDED_VOXELS = 2**23 - 1  # a larger map is worth a compiled program of its own
+
+FINEST = slice(-1, None)  # of the rungs
+
+
+class Effort(NamedTuple):
+    """What is spent on each pose at each rung."""
+
+    points: int  # of the footprint; a multiple of `CHUNK`
+    steps: int
+
+
+SCORE_ONLY = Effort(FINE_POINTS, steps=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Ladder:
+    """One body in one map, at several resolutions."""
+
+    target: Target
+    body: Body
+    resolutions: Sequence[float]  # Å, the map's own last
+    settings: Settings
+    _templates: dict[float, Template] = field(default_factory=dict, init=False)
+    _footprints: dict[tuple[float, int], Footprint] = field(default_factory=dict, init=False)
+
+    def descend(
+        self,
+        poses: Poses,
+        effort: Effort,
+        rungs: slice = slice(None),
+        *,
+        carry: Callable[[int, Poses], Poses] = lambda _, poses: poses,
+    ) -> Poses:
+        """The poses, refined at each of the rungs in turn. `carry(rung, poses)` chooses those that go on."""
+        for rung in range(len(self.resolutions))[rungs]:
+            resolution = self.resolutions[rung]
+            filtered, size = self.filtered(resolution), self._packed_voxels
+            density = devices.resident(filtered, size, partial(pack_map, filtered.density, at_least=size))
+            footprint = self.footprint(resolution, effort.points)
+            poses = carry(rung, _refine_each(density, footprint, poses, effort.steps, self.settings))
+        return poses
+
+    def filtered(self, resolution: float) -> FilteredMap:
+        return self.target.filtered(resolution, refinement_voxel(self.target, resolution), self.settings)
+
+    def footprint(self, resolution: float, points: int) -> Footprint:
+        if resolution not in self._templates:
+            voxel_size = refinement_voxel(self.target, resolution)
+            self._templates[resolution] = make_template(self.body, resolution, voxel_size, self.settings)
+        if (resolution, points) not in self._footprints:
+            self._footprints[resolution, points] = make_footprint(self._templates[resolution], points)
+        return self._footprints[resolution, points]
+
+    @cached_property
+    def _packed_voxels(self) -> int:
+        """One size for all rungs is one compiled program."""
+        shape = self.filtered(self.resolutions[-1]).density.values_zyx.shape
+        return int(np.clip(math.prod(size + 2 for size in shape), USUAL_VOXELS, MOST_PADDED_VOXELS))
+
+
+class _Task(NamedTuple):
+    density: PackedMap
+    footprint: Footprint
+    chunks: np.int32  # of the footprint that are not padding
+    steps: np.int32
+
+
+def _refine_each(
+    density: PackedMap, footprint: Footprint, poses: Poses, steps: int, settings: Settings
+) -> Poses:
+    if settings.refine == "powell" and steps:
+        return refine_by_powell(settings.scorer, density, footprint, poses)
+    chunks = np.int32(len(footprint.mask) // CHUNK)
+    if not callable(settings.scorer.compare):  # the fused score skips the padding
+        points_xyz, template, mask, whitening = footprint
+        padded = (pad_to(array, FINE_POINTS, axis=array.ndim - 1) for array in (points_xyz, template, mask))
+        footprint = Footprint._make((*padded, whitening))
+    found = sharding.map_items(
+        _refine_batch,
+        _Task(density, footprint, chunks, np.int32(steps)),
+        (poses.rotations.astype(settings.dtype), poses.centres_xyz.astype(settings.dtype)),
+        batch_size=devices.share_of(GPU_ROUND) if devices.on_gpu() else CPU_BATCH,
+        score=settings.scorer,
+    )
+    rotations, centres_xyz, scores = (array.astype(float) for array in found)
+    # One Newton step towards the nearest rotation removes the rounding of single precision.
+    return Poses(1.5 * rotations - 0.5 * rotations @ rotations.mT @ rotations, centres_xyz, scores)
+
+
+def _refine_batch(task: _Task, poses: tuple[jax.Array, jax.Array], *, score: Score) -> tuple[jax.Array, ...]:
+    """On one device: `minimise` for a single pose, vmapped. Returns rotations, centres and scores."""
+    if callable(score.compare):
+        score_of: Callable[..., jax.Array] = partial(score_pose, score, task.density, task.footprint)
+    else:
+        chunks = jnp.asarray(task.chunks)
+        score_of = fused_score(task.density, task.footprint, chunks, normalised=score.compare == "ncc")
+
+    def misfit(pose: RigidPoses) -> jax.Array:
+        return -score_of(pose.rotations[0], pose.centres_xyz[0])
+
+    def refine(rotation: jax.Array, centre_xyz: jax.Array) -> tuple[jax.Array, ...]:
+        start = about_centres(rotation[None], centre_xyz[None], task.footprint.whitening[None])
+        best, loss = minimise([misfit], start, optimiser=climber(), steps=task.steps)
+        return best.rotations[0], best.centres_xyz[0], -loss
+
+    return jax.vmap(refine)(*poses)

@@ -1,0 +1,31 @@
+"""The one ladder of resolutions, from a blurred map to the map itself."""
+
+import numpy as np
+
+from jaxfit.maps.target import Target
+from jaxfit.settings import require_positive
+
+RUNG_RATIO = 2.0  # a pose refined at one resolution is within reach of the peak at half of it
+VOXELS_PER_RESOLUTION = 4
+LARGE_GRID = 2**25  # voxels, beyond which three for each resolution length must do
+
+
+def ladder(coarsest: float, finest: float) -> list[float]:
+    """Resolutions in equal ratios of at most 2. A blurred map draws a model in from further away.
+
+    Args:
+        coarsest: The first, in Å. If it is no coarser than `finest`, that is the only one.
+        finest: The last, in Å: the map's own.
+    """
+    require_positive("the coarsest resolution", coarsest, "Å")
+    require_positive("the finest resolution", finest, "Å")
+    steps = max(0, int(np.ceil(np.log(coarsest / finest) / np.log(RUNG_RATIO) - 1e-6)))
+    return [*np.geomspace(coarsest, finest, steps + 1)[:-1].tolist(), float(finest)]
+
+
+def refinement_voxel(target: Target, resolution: float) -> float:
+    """The voxel size, in Å, on which the map is filtered for refinement at this resolution."""
+    volume = np.prod((target.box_zyx[1] - target.box_zyx[0] + 1) * target.density.voxel_size)
+    affordable = float(volume / LARGE_GRID) ** (1 / 3)
+    coarsest = max(resolution / 3, target.density.voxel_size)
+    return max(resolution / VOXELS_PER_RESOLUTION, min(affordable, coarsest))
