@@ -33,6 +33,15 @@ def score_groups(
     normalised: bool,
     interpret: bool = False,
 ) -> jax.Array:
+    """The scores (groups, members), from the same arguments as `exact._score_groups`.
+
+    With template S, mask M and map T, each thread adds up its points' share of these sums:
+
+        for the group:    Σ M,   Σ MS,   Σ MS²
+        for each member:  Σ MST, Σ MT,   Σ MT²
+
+    CC leaves M out of the terms that hold S. Divided by Σ M, the sums are the means that `_score` takes.
+    """
     from jax.experimental import pallas
     from jax.experimental.pallas import triton
 
@@ -98,6 +107,7 @@ def _locate(
 
 
 def _blend(cube: Any, corner: jax.Array, fractions: list[jax.Array], side: jax.Array) -> jax.Array:
+    """Trilinear interpolation in the cell that starts at `corner`, one axis at a time."""
     if not fractions:
         return cube[corner]
     stride = side ** (len(fractions) - 1)
