@@ -1,189 +1,161 @@
-"""A few hundred volumes that span all rotations of a template, and each rotation's coefficients.
+"""A few hundred volumes that nearly span all the rotations of a template.
 
-Rotations mix harmonics of one degree only. So the principal components of all the turned templates
-are, exactly, radial profiles times harmonics, and the profiles come from one small eigenproblem for
-each degree. A rotation's coefficients then follow from Wigner's matrices: no template is ever turned.
+A rotation mixes only harmonics of the same degree. So the principal components of all the turned
+templates are, exactly, radial profiles times harmonics, and the profiles come from one small
+eigenproblem for each degree. No template is ever turned.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.maps.filters import SHELL_CYCLES
-from jaxfit.maps.twins import interpolate
-from jaxfit.ops.scores import kernel_and_weights
-from jaxfit.ops.sizes import pad_to
 from jaxfit.search.lowrank import harmonics
-from jaxfit.search.problem import Problem, ball_offsets
+from jaxfit.search.lowrank.expansion import expand, filters_on_shells, map_response
+from jaxfit.search.problem import Problem
 
-SHELLS_PER_STEP = 1.5
-MAX_DEGREE = 96
-MIRRORS_ZYX = 1 - 2 * np.indices((2, 2, 2)).reshape(3, 8)
+# The highest degrees are dropped whole, which saves their eigenproblems, for up to this share of the loss.
+TAIL_SHARE = 0.05
+TABLE_DEGREE_MULTIPLE = 8
 
 
 class Basis(NamedTuple):
-    """Volumes in runs of 2l + 1: one profile times each harmonic of degree l."""
+    """Volumes that are each a radial profile times a harmonic.
+
+    They come in runs of 2l + 1 that share a profile and a degree l, and have the orders −l to l. A
+    rotation mixes the volumes of a run with each other, and with no others.
+    """
 
     profiles: np.ndarray  # (rank, shells)
     degrees: np.ndarray  # (rank,)
     orders: np.ndarray  # (rank,)
-    coefficients: np.ndarray  # (rank,), of the template as it lies
+    coefficients: np.ndarray  # (rank,), of the template before it is turned
     dropped: float  # the power left out, in the units of the tolerance
 
     @property
     def rank(self) -> int:
         return len(self.degrees)
 
+    @property
+    def table_degree(self) -> int:
+        """A degree above all of this basis's. It takes few values, so that bases share cached tables."""
+        return TABLE_DEGREE_MULTIPLE * (int(self.degrees.max()) // TABLE_DEGREE_MULTIPLE + 1)
+
     def runs(self) -> Iterator[tuple[slice, int]]:
         """Where each run lies, and its degree."""
         for start in np.flatnonzero(self.orders == -self.degrees):
             yield slice(start, start + 2 * self.degrees[start] + 1), self.degrees[start]
 
-    @property
-    def parities(self) -> np.ndarray:
-        """Each volume is even or odd in z, in y and in x: which, as three bits."""
-        sine, order = self.orders < 0, abs(self.orders)
-        return 4 * ((self.degrees + order) % 2) + 2 * sine + (order + sine) % 2
+
+class Bases(NamedTuple):
+    """A basis for each filter of the score."""
+
+    kernel: Basis
+    weights: Basis | None  # CC has no use for the weights
 
 
-class Turning(NamedTuple):
-    """What `turned_coefficients` needs, padded to a fixed rank."""
+class _Component(NamedTuple):
+    """An eigenvector of one degree's eigenproblem. It becomes one run of a basis."""
 
-    coefficients: np.ndarray
-    orders: np.ndarray
-    partners: np.ndarray  # where the same profile has the opposite order
-    quarter_turn: np.ndarray
+    degree: int
+    vector: np.ndarray  # (2l + 1,)
 
 
-def make_bases(problem: Problem, tolerance: float) -> list[Basis]:
-    """Bases for the kernel and, under NCC, the weights.
+def make_bases(problem: Problem, tolerance: float) -> Bases:
+    """Bases for the kernel and, under NCC, for the weights.
 
-    Components are ranked by how much of their correlation with this map they carry. The kernel may
-    lose `tolerance` of its power; the local variance, which is about 1, may be off by `tolerance` RMS.
+    The kernel may lose the share `tolerance` of the power of its correlation with this map.
+
+    The weights give the map's local variance, which is about 1, and may get it wrong by `tolerance`,
+    as a root mean square. So their loss of power is absolute, is at most `tolerance` squared, and is
+    measured against the square of the map.
     """
-    step, max_degree = problem.filtered.oversampling, _max_degree(problem)
-    radii, sphere = _shell_radii(problem.radius, step), harmonics.quadrature(max_degree)
-    points_zyx = sphere.directions_zyx[..., None] * radii + problem.radius
-    volumes = np.broadcast_to(sphere.ring_areas[:, None] * radii**2 * radii[1], points_zyx.shape[1:])
-    template, mask = (interpolate(cube, points_zyx).ravel() for cube in problem.cubes)
-    filters = kernel_and_weights(
-        template, mask, normalised=problem.template.normalised, volumes=volumes.ravel()
+    kernel, weights = filters_on_shells(problem)
+    map_spectrum, square_spectrum = problem.filtered.power
+    kernel_basis = _principal_components(
+        expand(problem, kernel), map_response(problem, map_spectrum), tolerance, relative=True
     )
-
-    bases = []
-    for index in range(1 + problem.template.normalised):
-        expansion = sphere.expand(filters[index].reshape(volumes.shape))
-        hankel = _hankel_transforms(problem.radius, step, max_degree)
-        response = hankel * np.sqrt(problem.filtered.power[index][: hankel.shape[1], None]).astype(np.float32)
-        bases.append(
-            _principal_components(expansion, response, tolerance ** (1 + index), relative=index == 0)
-        )
-    return bases
-
-
-def _max_degree(problem: Problem) -> int:
-    cycles_round_the_rim = (
-        2 * np.pi * problem.radius * problem.filtered.density.voxel_size / problem.filtered.resolution
+    if not problem.template.normalised:
+        return Bases(kernel_basis, None)
+    weights_basis = _principal_components(
+        expand(problem, weights), map_response(problem, square_spectrum), tolerance**2, relative=False
     )
-    return min(MAX_DEGREE, 4 * int(cycles_round_the_rim / 4 + 1.5))
-
-
-def _shell_radii(radius: int, step: int) -> np.ndarray:
-    return np.linspace(0, radius, int(SHELLS_PER_STEP * radius / step) + 1, dtype=np.float32)
-
-
-@lru_cache(maxsize=32)
-def _hankel_transforms(radius: int, step: int, max_degree: int) -> np.ndarray:
-    """For each degree, the matrix from a profile to its root-mean-square amplitude in each shell."""
-    radii = _shell_radii(radius, step)
-    phases = 2 * np.pi * np.outer(SHELL_CYCLES[0.55 / step > SHELL_CYCLES], radii)
-    return (harmonics.spherical_bessel(phases, max_degree) * np.sqrt(4 * np.pi) * radii**2 * radii[1]).astype(
-        np.float32
-    )
+    return Bases(kernel_basis, weights_basis)
 
 
 def _principal_components(
     expansion: np.ndarray, response: np.ndarray, tolerance: float, *, relative: bool
 ) -> Basis:
-    blocks = [expansion[degree**2 : (degree + 1) ** 2] for degree in range(len(response))]
-    felt = [block @ matrix.T for block, matrix in zip(blocks, response, strict=True)]
-    totals = np.array([np.vdot(part, part) for part in felt], float)
-    allowed = tolerance * (totals[1:].sum() if relative else 1)  # degree 0 cannot tell rotations apart
-    top = int(np.argmax(totals.sum() - np.cumsum(totals) <= 0.05 * allowed))
+    """The leading principal components of all the rotations of a filter.
 
-    spectra = [np.linalg.eigh(part @ part.T) for part in felt[: top + 1]]
-    degrees = np.repeat(np.arange(top + 1), 2 * np.arange(top + 1) + 1)
-    powers = np.concatenate([spectrum.eigenvalues for spectrum in spectra]).astype(float)
-    powers[0] = np.inf
-    by_worth = np.argsort(powers / (2 * degrees + 1))
-    lost = totals[top + 1 :].sum() + np.concatenate([[0], np.cumsum(powers[by_worth])])
-    cut = max(int(np.searchsorted(lost, allowed, side="right")) - 1, 0)
+    Let A_l, of shape (2l + 1, shells), be the rows of the expansion that have degree l, and H_l the
+    map's response to that degree. With B_l = A_l H_lᵀ, the eigenproblem of the degree is
 
-    kept = np.sort(by_worth[cut:])
-    vectors = [
-        spectra[degree].eigenvectors[:, k - degree**2] for k, degree in zip(kept, degrees[kept], strict=True)
-    ]
-    sizes = 2 * degrees[kept] + 1
-    return Basis(
-        profiles=np.repeat(
-            [v @ blocks[degree] for v, degree in zip(vectors, degrees[kept], strict=True)], sizes, axis=0
-        ),
-        degrees=np.repeat(degrees[kept], sizes),
-        orders=np.concatenate([np.arange(-degree, degree + 1) for degree in degrees[kept]]),
-        coefficients=np.concatenate(vectors),
-        dropped=float(lost[cut] / max(allowed / tolerance, 1e-30)),
+        B_l B_lᵀ v = λ v.
+
+    The eigenvectors are orthonormal, so A_l = Σ_v v (vᵀ A_l). Each term is a run of volumes with the
+    profile vᵀ A_l and the coefficients v. Leaving the term out loses the power λ.
+
+    Args:
+        expansion: The filter, of shape (harmonics, shells).
+        response: From `map_response`, of shape (degrees, frequencies, shells).
+        tolerance: The power that may be lost.
+        relative: Whether the tolerance is a share of the filter's power. Degree 0 does not count
+            towards that power, because it cannot tell one rotation from another.
+    """
+    blocks = [expansion[harmonics.of_degree(degree)] for degree in range(len(response))]
+    weighted = [block @ matrix.T for block, matrix in zip(blocks, response, strict=True)]
+    degree_powers = np.array([np.vdot(block, block) for block in weighted], float)
+    allowed_loss = tolerance * (degree_powers[1:].sum() if relative else 1)
+
+    degree_count = _degrees_needed(degree_powers, TAIL_SHARE * allowed_loss)
+    components, loss = _strongest_components(
+        weighted[:degree_count], allowed_loss, lost_already=degree_powers[degree_count:].sum()
     )
+    dropped = float(loss / max(allowed_loss / tolerance, 1e-30))  # a sphere has no power above degree 0
+    return _basis_of(components, blocks, dropped)
 
 
-@lru_cache(maxsize=16)
-def _octant(radius: int, step: int, max_degree: int) -> tuple[np.ndarray, np.ndarray]:
-    """In an eighth of the ball: the matrix that interpolates profiles, and the harmonics."""
-    offsets_zyx, radii = ball_offsets(radius, step=step, octant=True), _shell_radii(radius, step)
-    tents = np.maximum(0, 1 - abs(np.linalg.norm(offsets_zyx, axis=0) - radii[:, None]) / radii[1])
-    tents *= step**3 / 2.0 ** (offsets_zyx == 0).sum(0)  # a point on a mirror plane is read twice
-    angular = harmonics.harmonics(offsets_zyx[::-1].T, max_degree)
-    angular[1:, 0] = 0  # the centre has no direction
-    return tents.astype(np.float32), angular.astype(np.float32)
+def _degrees_needed(degree_powers: np.ndarray, allowed_loss: float) -> int:
+    """How many degrees to keep, from 0 up, so that all the higher ones hold `allowed_loss` at most."""
+    power_above = degree_powers.sum() - np.cumsum(degree_powers)
+    return int(np.argmax(power_above <= allowed_loss)) + 1
 
 
-def octant_volumes(basis: Basis, problem: Problem) -> Iterator[tuple[slice, np.ndarray]]:
-    """Each run's volumes in an eighth of the ball, (2l + 1, points). All at once would leave the cache."""
-    tents, angular = _octant(problem.radius, problem.filtered.oversampling, _table_degree(basis))
-    for run, degree in basis.runs():
-        yield run, (basis.profiles[run.start] @ tents) * angular[degree**2 : (degree + 1) ** 2]
+def _strongest_components(
+    weighted: list[np.ndarray], allowed_loss: float, *, lost_already: float
+) -> tuple[list[_Component], float]:
+    """Solve the eigenproblem of each B_l in `weighted`, and drop components while the loss allows it.
+
+    A component of degree l adds 2l + 1 to the rank, so those with the least λ / (2l + 1) go first.
+    Returns the others in order of degree, and all the power that is then lost.
+    """
+    solutions = [np.linalg.eigh(block @ block.T) for block in weighted]
+    # A degree has as many eigenvalues as harmonics, so one list of them all is indexed as harmonics are.
+    degrees, _ = harmonics.degrees_and_orders(len(weighted) - 1)
+    powers = np.concatenate([solution.eigenvalues for solution in solutions]).astype(float)
+    powers[0] = np.inf  # degree 0 is never dropped
+
+    weakest_first = np.argsort(powers / (2 * degrees + 1))
+    loss_by_count = lost_already + np.concatenate([[0], np.cumsum(powers[weakest_first])])
+    dropped_count = max(int(np.searchsorted(loss_by_count, allowed_loss, side="right")) - 1, 0)
+
+    kept = np.sort(weakest_first[dropped_count:])
+    components = [
+        _Component(degree, solutions[degree].eigenvectors[:, index - degree**2])
+        for index, degree in zip(kept.tolist(), degrees[kept].tolist(), strict=True)
+    ]
+    return components, loss_by_count[dropped_count]
 
 
-def make_turning(basis: Basis, padded_rank: int) -> Turning:
-    matrices = harmonics.quarter_turns(_table_degree(basis))
-    quarter_turn = np.zeros((padded_rank, padded_rank), np.float32)
-    for run, degree in basis.runs():
-        quarter_turn[run, run] = matrices[degree]
-    orders = pad_to(basis.orders, padded_rank).astype(np.int32)
-    partners = np.arange(padded_rank, dtype=np.int32) - 2 * orders
-    return Turning(pad_to(basis.coefficients.astype(np.float32), padded_rank), orders, partners, quarter_turn)
-
-
-def _table_degree(basis: Basis) -> int:
-    return 8 * (int(basis.degrees.max()) // 8 + 1)
-
-
-def turned_coefficients(turning: Turning, rotations: jax.Array) -> jax.Array:
-    """Coefficients (rotations, rank) of the turned template, by Euler angles about z, y and z."""
-    r = rotations
-    first = jnp.arctan2(r[:, 1, 2], r[:, 0, 2])
-    tilt = jnp.arctan2(jnp.hypot(r[:, 0, 2], r[:, 1, 2]), r[:, 2, 2])
-    # Near a pole only the sum or the difference of the two z angles is well defined.
-    total = jnp.arctan2(r[:, 1, 0] - r[:, 0, 1], r[:, 0, 0] + r[:, 1, 1])
-    difference = jnp.arctan2(-r[:, 1, 0] - r[:, 0, 1], r[:, 1, 1] - r[:, 0, 0])
-    last = jnp.where(r[:, 2, 2] > 0, total - first, first - difference)
-
-    def about_z(coefficients: jax.Array, angles: jax.Array) -> jax.Array:
-        phases = angles[:, None] * turning.orders
-        return coefficients * jnp.cos(phases) - coefficients[..., turning.partners] * jnp.sin(phases)
-
-    coefficients = about_z(jnp.asarray(turning.coefficients), last) @ turning.quarter_turn
-    return about_z(about_z(coefficients, tilt) @ turning.quarter_turn.T, first)
+def _basis_of(components: list[_Component], blocks: list[np.ndarray], dropped: float) -> Basis:
+    """Write each component out as its run of 2l + 1 volumes. `blocks` holds A_l for each degree."""
+    degrees = np.array([component.degree for component in components])
+    run_lengths = 2 * degrees + 1
+    return Basis(
+        profiles=np.repeat([vector @ blocks[degree] for degree, vector in components], run_lengths, axis=0),
+        degrees=np.repeat(degrees, run_lengths),
+        orders=np.concatenate([np.arange(-degree, degree + 1) for degree, _ in components]),
+        coefficients=np.concatenate([component.vector for component in components]),
+        dropped=dropped,
+    )

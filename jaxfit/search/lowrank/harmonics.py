@@ -9,14 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 
+def of_degree(degree: int) -> slice:
+    """Where the 2l + 1 harmonics of one degree lie among all of them."""
+    return slice(degree**2, (degree + 1) ** 2)
+
+
 def degrees_and_orders(max_degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """The l and the m of each harmonic."""
     index = np.arange((max_degree + 1) ** 2)
     degrees = np.sqrt(index).astype(int)
     return degrees, index - degrees * (degrees + 1)
 
 
 def _legendre(cosines: np.ndarray, max_degree: int) -> np.ndarray:
-    """The polar part of each harmonic, shape (degree, |order|, points)."""
+    """The polar part of each harmonic, shape (degree, |order|, points).
+
+    These are the normalised associated Legendre functions, without the sign (−1)^m. Each degree comes
+    from the two below it by the usual recurrence.
+    """
     table = np.zeros((max_degree + 1, max_degree + 1, len(cosines)))
     sines = np.sqrt(np.maximum(1 - cosines**2, 0))
     table[0, 0] = np.sqrt(1 / (4 * np.pi))
@@ -64,6 +74,7 @@ class Quadrature(NamedTuple):
 
 @lru_cache(maxsize=16)
 def quadrature(max_degree: int) -> Quadrature:
+    """Rings at the Gauss–Legendre nodes of the polar angle's cosine, each with evenly spaced points."""
     cosines, ring_weights = np.polynomial.legendre.leggauss(max_degree + 1)
     azimuths = np.linspace(0, 2 * np.pi, 2 * max_degree + 2, endpoint=False)[:, None]
     sines = np.sqrt(1 - cosines**2)
@@ -81,16 +92,23 @@ def quarter_turns(max_degree: int) -> list[np.ndarray]:
     """For each degree, the matrix by which the rotation that takes z to y acts on coefficients.
 
     Turns about z act by sines and cosines alone; with this matrix they compose any rotation.
+
+    A turned harmonic is exactly a combination of the plain ones of its degree. So a least-squares fit
+    at random points, here about three for each unknown of the highest degree, finds that combination.
     """
     points_xyz = np.random.default_rng(0).normal(size=(6 * max_degree + 8, 3))
     z_to_y = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])
     plain, turned = harmonics(points_xyz, max_degree), harmonics(points_xyz @ z_to_y, max_degree)
-    blocks = [slice(degree**2, (degree + 1) ** 2) for degree in range(max_degree + 1)]
+    blocks = [of_degree(degree) for degree in range(max_degree + 1)]
     return [np.linalg.solve(plain[rows] @ plain[rows].T, plain[rows] @ turned[rows].T) for rows in blocks]
 
 
 def spherical_bessel(arguments: np.ndarray, max_degree: int) -> np.ndarray:
-    """j_l up to a sign for each degree, shape (degree, *arguments.shape), by Gauss–Legendre quadrature."""
+    """j_l up to a sign for each degree, shape (degree, *arguments.shape), by Gauss–Legendre quadrature.
+
+    The integral of P_l(t) exp(ixt) / 2 from −1 to 1 is i^l j_l(x). Either its real or its imaginary part
+    is zero, so their sum is ±j_l(x).
+    """
     nodes, weights = np.polynomial.legendre.leggauss(int(arguments.max() + max_degree) // 2 + 8)
     phases = np.multiply.outer(nodes, arguments)
     legendre = np.polynomial.legendre.legvander(nodes, max_degree).T * weights / 2

@@ -1,0 +1,56 @@
+"""A second look at the positions that matter most.
+
+The estimates may put a position's rotations in slightly the wrong order. So near the best peaks, the
+rotations with the best estimates, called rivals, are all scored exactly.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.parallel import devices, sharding
+from jaxfit.search.lowrank import products
+from jaxfit.search.lowrank.exact import exact_scores
+from jaxfit.search.lowrank.factors import Factors, pairs_at
+from jaxfit.search.problem import Problem
+
+RIVALS = 32  # rotations rescored at a position near a peak; the true best is seldom below the tenth
+STRIP = products.CHUNK // RIVALS  # rotations, so that even one chunk has as many strips as there are rivals
+GPU_BATCH, CPU_BATCH = 128, 32  # positions, for each of which every rotation's estimate is held at once
+
+
+def best_of_rivals(
+    problem: Problem, factors: Factors, rotations: np.ndarray, positions: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """At each of the positions, the best exact score among its rivals, and the index of that rotation."""
+    rivals = sharding.map_items(
+        _rivals_at,
+        (factors, np.int32(len(rotations))),
+        problem.flat_positions[positions],
+        batch_size=GPU_BATCH if devices.on_gpu() else CPU_BATCH,
+    )
+    rivals = rivals[:, : len(rotations)]  # with fewer rotations than rivals, the rest are padding
+    scores = exact_scores(problem, rotations, np.repeat(positions, rivals.shape[1]), rivals.ravel())
+    scores = scores.reshape(rivals.shape)
+    return scores.max(1), rivals[np.arange(len(rivals)), scores.argmax(1)]
+
+
+def _rivals_at(shared: tuple[Factors, jax.Array], flat_positions: jax.Array) -> jax.Array:
+    """The indices (positions, RIVALS) of the rotations with the best estimates, best first."""
+    factors, rotation_count = shared
+    estimates = products.all_scores(pairs_at(factors, flat_positions)).T
+    is_real = jnp.arange(estimates.shape[1]) < rotation_count  # the others are padding
+    return indices_of_best(jnp.where(is_real, estimates, -jnp.inf))
+
+
+def indices_of_best(scores: jax.Array) -> jax.Array:
+    """Where the `RIVALS` best scores of each row are, best first. A row is a whole number of chunks.
+
+    Two short sorts are much faster than one long one. So a row is cut into strips, and only the `RIVALS`
+    strips with the highest maxima are sorted. That loses nothing, since a score in any other strip is
+    beaten by each of those maxima.
+    """
+    _, best_strips = jax.lax.top_k(scores.reshape(len(scores), -1, STRIP).max(2), RIVALS)
+    shortlist = (best_strips[..., None] * STRIP + jnp.arange(STRIP)).reshape(len(scores), -1)
+    _, places = jax.lax.top_k(jnp.take_along_axis(scores, shortlist, axis=1), RIVALS)
+    return jnp.take_along_axis(shortlist, places, axis=1)

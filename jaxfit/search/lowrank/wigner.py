@@ -1,0 +1,68 @@
+"""The coefficients of a turned template, from those of the template itself.
+
+A rotation R acts on the coefficients of each run of a basis by Wigner's matrix D(R) of the run's degree.
+Those matrices are never formed. With R = Rz(α) Ry(β) Rz(γ), and J the matrix of the quarter turn that
+takes z to y,
+
+    D(R) = Z(α) J Z(β) Jᵀ Z(γ).
+
+J is the same for all rotations, and Z, a turn about z, only mixes each order m with −m.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.ops.sizes import pad_to
+from jaxfit.search.lowrank import harmonics
+from jaxfit.search.lowrank.basis import Basis
+
+
+class Turning(NamedTuple):
+    """What `turned_coefficients` needs of a basis, padded with zeros to a fixed rank."""
+
+    coefficients: np.ndarray  # (rank,)
+    orders: np.ndarray  # (rank,)
+    partners: np.ndarray  # (rank,), the index of the volume that has the same profile and the opposite order
+    quarter_turn: np.ndarray  # (rank, rank), J, with a block on the diagonal for each run
+
+
+def make_turning(basis: Basis, padded_rank: int) -> Turning:
+    matrices = harmonics.quarter_turns(basis.table_degree)
+    quarter_turn = np.zeros((padded_rank, padded_rank), np.float32)
+    for run, degree in basis.runs():
+        quarter_turn[run, run] = matrices[degree]
+    orders = pad_to(basis.orders, padded_rank).astype(np.int32)
+    partners = np.arange(padded_rank, dtype=np.int32) - 2 * orders
+    return Turning(pad_to(basis.coefficients.astype(np.float32), padded_rank), orders, partners, quarter_turn)
+
+
+def turned_coefficients(turning: Turning, rotations: jax.Array) -> jax.Array:
+    """D(R) c for each of the rotations (n, 3, 3), with the shape (n, rank)."""
+    alpha, beta, gamma = _euler_angles(rotations)
+    # The coefficients are rows, so a product with J on the right applies Jᵀ.
+    coefficients = _turn_about_z(turning, jnp.asarray(turning.coefficients), gamma)
+    coefficients = _turn_about_z(turning, coefficients @ turning.quarter_turn, beta)
+    return _turn_about_z(turning, coefficients @ turning.quarter_turn.T, alpha)
+
+
+def _euler_angles(rotations: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The angles α, β and γ of R = Rz(α) Ry(β) Rz(γ), each of shape (n,).
+
+    Near β = 0 only α + γ is well defined, and near β = π only α − γ. So γ is taken from whichever of the
+    two is the safer, and then makes up for any error in α.
+    """
+    r = rotations
+    alpha = jnp.arctan2(r[:, 1, 2], r[:, 0, 2])
+    beta = jnp.arctan2(jnp.hypot(r[:, 0, 2], r[:, 1, 2]), r[:, 2, 2])
+    total = jnp.arctan2(r[:, 1, 0] - r[:, 0, 1], r[:, 0, 0] + r[:, 1, 1])
+    difference = jnp.arctan2(-r[:, 1, 0] - r[:, 0, 1], r[:, 1, 1] - r[:, 0, 0])
+    return alpha, beta, jnp.where(r[:, 2, 2] > 0, total - alpha, alpha - difference)
+
+
+def _turn_about_z(turning: Turning, coefficients: jax.Array, angles: jax.Array) -> jax.Array:
+    """Z(θ) c for each angle: the new coefficient of order m is c[m] cos mθ − c[−m] sin mθ."""
+    phases = angles[:, None] * turning.orders
+    return coefficients * jnp.cos(phases) - coefficients[..., turning.partners] * jnp.sin(phases)
