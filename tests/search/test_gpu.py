@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import planted
 import pytest
-from search_cases import dense_problem
+from search_cases import assert_packed_winners_are_true, dense_problem, random_pairs
 
 import jaxfit
 from jaxfit.ops.rotation_sets import uniform_rotations
@@ -19,14 +19,11 @@ pytestmark = pytest.mark.gpu
 
 def test_the_fused_kernel_agrees_with_plain_xla():
     assert jax.default_backend() == "gpu"
-    rng = np.random.default_rng(0)
-    pairs = [
-        [rng.uniform(0, scale, shape).astype(np.float16) for shape in ((1024, rank), (rank, 256))]
-        for rank, scale in ((192, 0.1), (64, 0.1), (64, 0.3))
-    ]
-    np.testing.assert_allclose(
-        jax.jit(products.block_winners_pallas)(pairs), jax.jit(products.block_winners_xla)(pairs), atol=1e-4
-    )
+    pairs = random_pairs(192, 256)
+    fused, plain = jax.jit(products.block_winners_pallas)(pairs), jax.jit(products.block_winners_xla)(pairs)
+    np.testing.assert_allclose(fused, plain, atol=1e-4)
+    assert_packed_winners_are_true(fused, pairs)
+    assert_packed_winners_are_true(plain, pairs)
 
 
 @pytest.mark.parametrize("score", ["cc", "ncc-laplacian"])
