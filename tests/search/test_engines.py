@@ -46,7 +46,10 @@ def test_each_score_equals_a_direct_sum(engine, changes):
     assert_scores_are_true(engine, replace(COARSE, **changes), 1e-4)
 
 
-@pytest.mark.parametrize(("engine", "tolerance"), [("fft", 1e-10), ("lowrank", 1e-10), ("pruned", 2e-3)])
+@pytest.mark.parametrize(
+    ("engine", "tolerance"),
+    [("fft", 1e-10), pytest.param("lowrank", 1e-10, marks=pytest.mark.slow), ("pruned", 2e-3)],
+)
 def test_double_precision(engine, tolerance):
     assert_scores_are_true(engine, replace(COARSE, precision="double"), tolerance)
 
