@@ -64,7 +64,8 @@ def _read(source: ModelSource, chains: Sequence[str] | None, min_plddt: float | 
         return model_from_structure(source, chains=chains, min_plddt=min_plddt)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
-            f"the model is of type {type(source).__name__}; give a path, a gemmi.Structure or make_model(positions_xyz, masses)"
+            f"the model is of type {type(source).__name__}; "
+            "give a path, a gemmi.Structure or make_model(positions_xyz, masses)"
         )
     return read_model(source, chains=chains, min_plddt=min_plddt)
 
