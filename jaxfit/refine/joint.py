@@ -63,11 +63,11 @@ def refine_jointly(
         poses.rotations.astype(settings.dtype),
         poses.centres_xyz.astype(settings.dtype),
     )
-    found = sharding.together(_refine, task, len(models), score=settings.scorer)
+    found = sharding.together(_refine_together, task, len(models), score=settings.scorer)
     return Poses(*(np.array(field, float) for field in found))
 
 
-def _refine(task: _Task, own: sharding.Deal, *, score: Score) -> tuple[jax.Array, ...]:
+def _refine_together(task: _Task, own: sharding.Deal, *, score: Score) -> tuple[jax.Array, ...]:
     """On each device, with its `own` bodies. Returns all rotations, centres and scores."""
     crowd = task.crowd
     bodies = jnp.asarray(own.indices)

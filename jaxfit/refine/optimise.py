@@ -14,6 +14,9 @@ from jaxfit.refine import moves
 
 Term = Callable[[Any], Float[Array, ""]]  # from the parameters to a loss
 
+# Steps without a gain after which L-BFGS stops. At a minimum, each would be a long, vain line search.
+PATIENCE = 5
+
 
 class Minimum(NamedTuple):
     parameters: Any
@@ -25,6 +28,8 @@ class _State(NamedTuple):
     coordinates: Any  # the sum of all steps, from the arrays' values at the start
     optimiser: optax.OptState
     best: Minimum
+    count: Array  # of the losses measured
+    count_at_best: Array
 
 
 def minimise(
@@ -42,7 +47,8 @@ def minimise(
     Args:
         terms: JAX functions from the parameters to a scalar loss. Anything that they close over is fixed.
         start: Any pytree of numbers, arrays and `RigidPoses`. All of it is refined.
-        optimiser: Any of optax's, also one with a line search. The default, L-BFGS, needs no step size.
+        optimiser: Any of optax's, also one with a line search. The default, L-BFGS, needs no step size,
+            and stops early once it gains nothing more.
         steps: How many steps to take. With 0, the loss is only measured.
     """
     if not isinstance(terms, Sequence) or not terms:
@@ -55,11 +61,13 @@ def minimise(
         trial = moves.moved(parameters, step)
         return jnp.asarray(sum(term(trial) for term in terms), dtype)
 
-    def advance(_: Array, state: _State) -> _State:
+    def advance(state: _State) -> _State:
         loss_of_step = partial(loss_after, state.parameters)
         loss, slope = jax.value_and_grad(loss_of_step)(moves.no_step(state.parameters))
-        best = jax.tree.map(
-            partial(jnp.where, loss < state.best.loss), Minimum(state.parameters, loss), state.best
+        best, count_at_best = jax.tree.map(
+            partial(jnp.where, loss < state.best.loss),
+            (Minimum(state.parameters, loss), state.count),
+            (state.best, state.count_at_best),
         )
         step, memory = stepper.update(
             slope,
@@ -69,10 +77,16 @@ def minimise(
             grad=slope,
             value_fn=lambda tried: loss_of_step(optax.tree.sub(tried, state.coordinates)),
         )
-        return _State(
-            moves.moved(state.parameters, step), optax.tree.add(state.coordinates, step), memory, best
-        )
+        parameters, coordinates = moves.moved(state.parameters, step), optax.tree.add(state.coordinates, step)
+        return _State(parameters, coordinates, memory, best, state.count + 1, count_at_best)
 
-    origin = moves.coordinates(start)
-    state = _State(start, origin, stepper.init(origin), Minimum(start, jnp.asarray(jnp.inf, dtype)))
-    return jax.lax.fori_loop(0, steps + 1, advance, state).best  # one more, to measure the last step
+    origin, zero = moves.coordinates(start), jnp.zeros((), jnp.int32)
+    state = _State(
+        start, origin, stepper.init(origin), Minimum(start, jnp.asarray(jnp.inf, dtype)), zero, zero
+    )
+    rounds = steps + 1  # one more, to measure the last step
+    if optimiser is not None:
+        return jax.lax.fori_loop(0, rounds, lambda _, state: advance(state), state).best
+    return jax.lax.while_loop(
+        lambda state: (state.count < rounds) & (state.count - state.count_at_best <= PATIENCE), advance, state
+    ).best

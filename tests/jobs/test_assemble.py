@@ -118,7 +118,12 @@ def test_what_is_fixed_is_kept_and_not_placed_again(tmp_path):
     assert planted.errors([result.bodies[0].solution.move(planted.model().positions_xyz)])[1] < 0.5
     assert result.bodies[1].solution is None
     jaxfit.write_result(result, tmp_path / "out", report=False)
-    assert len(gemmi.read_structure(str(tmp_path / "out/assembly.cif"))[0]) == 2
+    chains = gemmi.read_structure(str(tmp_path / "out/assembly.cif"))[0]
+    fixed_xyz, placed_xyz = (
+        np.array([atom.pos.tolist() for residue in chain for atom in residue]) for chain in chains
+    )
+    np.testing.assert_allclose(fixed_xyz, built.positions_xyz, atol=1e-3)
+    assert planted.errors([placed_xyz])[1] < 0.5
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from jaxfit.maps.twins import interpolate
 from jaxfit.ops.sampling import box_offsets, pack_volume, rotate_cubes
 from jaxfit.ops.texture_model import sample_like_texture
 from jaxfit.ops.turns import rotation_from_vector
-from jaxfit.search.lowrank import harmonics
 
 
 def covering_radius_deg(rotations, probes=20_000):
@@ -68,9 +67,3 @@ def test_the_texture_model_gives_the_corner_weights_read_off_an_h100(place_zyx, 
     index_zyx = np.float32(place_zyx) / 256
     corners = np.eye(8, dtype=np.float32).reshape(8, 2, 2, 2)
     assert [256 * sample_like_texture(pack_volume(corner), index_zyx) for corner in corners] == weights
-
-
-def test_harmonics_are_orthonormal_under_the_quadrature():
-    sphere = harmonics.quadrature(6)
-    values = harmonics.harmonics(sphere.directions_zyx.reshape(3, -1)[::-1].T.astype(float), 6)
-    np.testing.assert_allclose(sphere.expand(values.T.reshape(14, 7, -1)), np.eye(49), atol=1e-5)

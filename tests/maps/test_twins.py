@@ -1,0 +1,45 @@
+"""Each NumPy twin gives what its JAX function gives."""
+
+import jax
+import numpy as np
+import planted
+import pytest
+
+import jaxfit
+from jaxfit import ops
+from jaxfit.maps import twins
+
+rng = np.random.default_rng(0)
+VOLUME = rng.normal(size=(9, 10, 11)).astype(np.float32)
+ARGUMENTS = {
+    "blur": (VOLUME, 1.4),
+    "laplacian": (VOLUME,),
+    "resample": (VOLUME, (4, 5, 6), 1.7, np.array([0.3, -0.2, 1.0]), 0.8),
+    "interpolate": (VOLUME, rng.uniform(-2, 12, (3, 7, 8))),
+}
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_a_large_array_goes_to_jax_and_gets_the_same(name, monkeypatch):
+    monkeypatch.setattr(twins, "SLAB_VOXELS", 1)  # several slabs, as in a real map
+    operation, calls = getattr(ops, name), []
+    monkeypatch.setattr(ops, name, lambda *args, **named: calls.append(name) or operation(*args, **named))
+    by_numpy = getattr(twins, name)(*ARGUMENTS[name])
+    assert not calls
+    monkeypatch.setattr(twins, "LARGE", 1)
+    by_jax = getattr(twins, name)(*ARGUMENTS[name])
+    assert calls == [name]
+    assert by_jax.dtype == by_numpy.dtype == np.float32
+    np.testing.assert_allclose(by_jax, by_numpy, atol=1e-5)
+
+
+def test_simulate_gives_ops_density_also_where_atoms_leave_the_box():
+    model = planted.model()
+    like = jaxfit.DensityMap(np.ones((8, 9, 10)), 2.0, (-7.0, -5.0, -9.0))
+    with pytest.warns(jaxfit.InputWarning, match="outside the box"):
+        simulated = jaxfit.simulate(model, 7, like=like).values_zyx
+    traced = jax.jit(ops.density, static_argnums=3)(
+        model.positions_xyz, model.masses, 7, (8, 9, 10), 2, like.origin_xyz
+    )
+    assert simulated.max() > 0.5
+    np.testing.assert_allclose(traced, simulated, atol=1e-5)

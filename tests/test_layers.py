@@ -1,0 +1,77 @@
+"""Imports point down the list of packages in docs/python.md."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import jaxfit
+
+PACKAGE = Path(jaxfit.__file__).parent
+LAYERS = [
+    *("__main__", "run", "core", "hosts", "cli", "studies", "api", "output", "jobs", "search", "refine"),
+    *("maps", "models", "io", "motif", "parallel", "settings", "ops", "errors", "lazy"),
+]
+# What jaxfit.io.models only forwards, for the sake of released programs.
+FORWARDED = {"read_model", "model_from_structure", "write_model", "write_assembly", "output_suffix"}
+
+
+def imported_names(source):
+    """Each as a tuple of its parts after `jaxfit`, wherever in the file it is imported."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "relative imports would escape this test"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        else:
+            continue
+        yield from (tuple(name.split(".")[1:]) for name in names if name.startswith("jaxfit."))
+
+
+def upward_imports(layer, source):
+    def is_upward(name):
+        if name == ("__version__",):
+            return False
+        if (
+            name[0] not in LAYERS
+            or name[0] == "core"
+            or (name[:2] == ("io", "models") and name[-1] in FORWARDED)
+        ):
+            return True  # through a public alias, which may lead anywhere
+        if "motif" in (layer, name[0]) and layer not in (name[0], "cli"):
+            return name[0] not in ("parallel", "errors")
+        return LAYERS.index(name[0]) < LAYERS.index(layer)
+
+    return [".".join(name) for name in imported_names(source) if is_upward(name)]
+
+
+def test_no_import_runs_upward():
+    found = {
+        str(path.relative_to(PACKAGE)): upward_imports(
+            path.relative_to(PACKAGE).parts[0].removesuffix(".py"), path.read_text(encoding="utf-8")
+        )
+        for path in PACKAGE.rglob("*.py")
+        if path != PACKAGE / "__init__.py"
+    }
+    assert len(found) > 100
+    assert {path: names for path, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    ("layer", "source"),
+    [
+        ("io", "def f():\n    from jaxfit.models.model import AtomicModel"),
+        ("ops", "import jaxfit.parallel.devices"),
+        ("maps", "from jaxfit import fit"),
+        ("motif", "from jaxfit.ops import blur"),
+        ("jobs", "from jaxfit.io.models import read_model"),
+    ],
+)
+def test_an_upward_import_would_be_seen(layer, source):
+    assert len(upward_imports(layer, source)) == 1
+
+
+def test_there_is_one_pmap():
+    users = [path.name for path in PACKAGE.rglob("*.py") if "jax.pmap" in path.read_text(encoding="utf-8")]
+    assert users == ["sharding.py"]
