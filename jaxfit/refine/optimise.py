@@ -28,8 +28,8 @@ class _State(NamedTuple):
     coordinates: Any  # the sum of all steps, from the arrays' values at the start
     optimiser: optax.OptState
     best: Minimum
-    count: Array  # of the losses measured
-    count_at_best: Array
+    round: Array  # how many losses have been measured
+    round_of_best: Array
 
 
 def minimise(
@@ -64,10 +64,10 @@ def minimise(
     def advance(state: _State) -> _State:
         loss_of_step = partial(loss_after, state.parameters)
         loss, slope = jax.value_and_grad(loss_of_step)(moves.no_step(state.parameters))
-        best, count_at_best = jax.tree.map(
+        best, round_of_best = jax.tree.map(
             partial(jnp.where, loss < state.best.loss),
-            (Minimum(state.parameters, loss), state.count),
-            (state.best, state.count_at_best),
+            (Minimum(state.parameters, loss), state.round),
+            (state.best, state.round_of_best),
         )
         step, memory = stepper.update(
             slope,
@@ -78,7 +78,7 @@ def minimise(
             value_fn=lambda tried: loss_of_step(optax.tree.sub(tried, state.coordinates)),
         )
         parameters, coordinates = moves.moved(state.parameters, step), optax.tree.add(state.coordinates, step)
-        return _State(parameters, coordinates, memory, best, state.count + 1, count_at_best)
+        return _State(parameters, coordinates, memory, best, state.round + 1, round_of_best)
 
     origin, zero = moves.coordinates(start), jnp.zeros((), jnp.int32)
     state = _State(
@@ -88,5 +88,5 @@ def minimise(
     if optimiser is not None:
         return jax.lax.fori_loop(0, rounds, lambda _, state: advance(state), state).best
     return jax.lax.while_loop(
-        lambda state: (state.count < rounds) & (state.count - state.count_at_best <= PATIENCE), advance, state
+        lambda state: (state.round < rounds) & (state.round - state.round_of_best <= PATIENCE), advance, state
     ).best
