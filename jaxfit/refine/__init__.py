@@ -1,7 +1,7 @@
 """Refinement by gradient: a sum of terms, over a pytree of parameters, with any optax optimiser.
 
-`fit`, `score` and `assemble` refine with this `minimise`, down this `ladder`. docs/research.md has
-examples. The names in `__all__` are public, and the submodules are internal.
+`fit`, `score` and `assemble` refine in the loop of `minimise`, down this `ladder`.
+docs/research.md has examples. The names in `__all__` are public; the submodules are internal.
 """
 
 from jaxfit.refine.model_terms import clash_term, map_term, rigid_poses

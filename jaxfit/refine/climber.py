@@ -17,7 +17,7 @@ LOWEST_PEAK = 0.1  # a score below this says nothing about the height of the pea
 
 
 def climber() -> optax.GradientTransformation:
-    """For `RigidPoses` whose loss is minus the sum of the bodies' scores."""
+    """For `RigidPoses` whose loss is minus each body's score, or minus the sum of them all."""
     by_height = optax.GradientTransformationExtraArgs(optax.init_empty_state, _scale_by_height)
     return optax.chain(by_height, optax.sgd(STEP_SIZE, MOMENTUM, nesterov=True))
 
@@ -26,7 +26,8 @@ def _scale_by_height(slopes: Any, state: Any, params: Any = None, **extra_args: 
     """A weak peak is as wide as a strong one, so its slope is scaled up to match."""
 
     def scaled(of_bodies: jax.Array) -> jax.Array:
-        height = jnp.maximum(-extra_args["value"] / len(of_bodies), LOWEST_PEAK)
+        loss = extra_args["value"]
+        height = jnp.maximum(-loss[:, None] if loss.ndim else -loss / len(of_bodies), LOWEST_PEAK)
         steepness = jnp.linalg.norm(of_bodies, axis=1, keepdims=True)
         return of_bodies / jnp.maximum(height, steepness / LARGEST_SLOPE)
 

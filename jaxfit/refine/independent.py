@@ -21,7 +21,7 @@ from jaxfit.refine.climber import climber
 from jaxfit.refine.footprint import FINE_POINTS, Footprint, make_footprint, score_pose
 from jaxfit.refine.fused import CHUNK, fused_score
 from jaxfit.refine.moves import RigidPoses, about_centres
-from jaxfit.refine.optimise import minimise
+from jaxfit.refine.optimise import run_optimiser
 from jaxfit.refine.packed_map import USUAL_VOXELS, PackedMap, pack_map
 from jaxfit.refine.powell import refine_by_powell
 from jaxfit.refine.rungs import refinement_voxel
@@ -120,19 +120,17 @@ def _refine_each(
 
 
 def _refine_batch(task: _Task, poses: tuple[jax.Array, jax.Array], *, score: Score) -> tuple[jax.Array, ...]:
-    """On one device: `minimise` for a single pose, vmapped. Returns rotations, centres and scores."""
+    """On one device, from rotations and centres to better ones and their scores."""
     if callable(score.compare):
         score_of: Callable[..., jax.Array] = partial(score_pose, score, task.density, task.footprint)
     else:
         chunks = jnp.asarray(task.chunks)
         score_of = fused_score(task.density, task.footprint, chunks, normalised=score.compare == "ncc")
 
-    def misfit(pose: RigidPoses) -> jax.Array:
-        return -score_of(pose.rotations[0], pose.centres_xyz[0])
+    def misfits(poses: RigidPoses) -> jax.Array:
+        return -jax.vmap(score_of)(poses.rotations, poses.centres_xyz)
 
-    def refine(rotation: jax.Array, centre_xyz: jax.Array) -> tuple[jax.Array, ...]:
-        start = about_centres(rotation[None], centre_xyz[None], task.footprint.whitening[None])
-        best, loss = minimise([misfit], start, optimiser=climber(), steps=task.steps)
-        return best.rotations[0], best.centres_xyz[0], -loss
-
-    return jax.vmap(refine)(*poses)
+    count = len(poses[0])
+    start = about_centres(*poses, jnp.broadcast_to(task.footprint.whitening, (count, 6, 6)))
+    best, losses = run_optimiser(misfits, start, climber(), task.steps, losses=(count,))
+    return best.rotations, best.centres_xyz, -losses

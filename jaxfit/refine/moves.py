@@ -52,13 +52,20 @@ class RigidPoses:
         Args:
             step: Six numbers for each body, in the units of `step_bases`.
         """
-        motions = (self.step_bases * step[:, None]).sum(2)
-        turns, shifts_xyz = jax.vmap(rotation_from_vector)(motions[:, :3]), motions[:, 3:]
-        return replace(
-            self,
-            rotations=jax.vmap(apply_matrix)(self.rotations, turns),
-            centres_xyz=self.centres_xyz + (self.rotations * shifts_xyz[:, None]).sum(2),
-        )
+        turns_xyz, shifts_xyz = self._motions(step)
+        rotations = jax.vmap(apply_matrix)(self.rotations, jax.vmap(rotation_from_vector)(turns_xyz))
+        return replace(self, rotations=rotations, centres_xyz=self.centres_xyz + shifts_xyz)
+
+    def _nudged(self, step: Array) -> "RigidPoses":
+        """`moved` to first order, R + R [ω]×. It has the same slope at zero, and is far quicker to trace."""
+        turns_xyz, shifts_xyz = self._motions(step)
+        rotations = self.rotations + jnp.cross(self.rotations, turns_xyz[:, None])
+        return replace(self, rotations=rotations, centres_xyz=self.centres_xyz + shifts_xyz)
+
+    def _motions(self, step: Array) -> tuple[Array, Array]:
+        """Each body's rotation vector in its own frame, and its shift in the map's."""
+        turns_xyz, own_shifts_xyz = jnp.split((self.step_bases * step[:, None]).sum(2), 2, axis=1)
+        return turns_xyz, (self.rotations * own_shifts_xyz[:, None]).sum(2)
 
 
 def about_centres(rotations: Any, centres_xyz: Any, step_bases: Any) -> RigidPoses:
@@ -77,8 +84,12 @@ def no_step(parameters: Any) -> Any:
     return jax.tree.map(of_node, parameters, is_leaf=moves_itself)
 
 
-def moved(parameters: Any, step: Any) -> Any:
+def moved(parameters: Any, step: Any, *, for_slope: bool = False) -> Any:
+    """`for_slope` promises that the step is zero, and that only the derivative by it is wanted."""
+
     def of_node(node: Any, own_step: Any) -> Any:
+        if for_slope and type(node) is RigidPoses:
+            return node._nudged(own_step)
         return node.moved(own_step) if moves_itself(node) else node + own_step
 
     return jax.tree.map(of_node, parameters, step, is_leaf=moves_itself)

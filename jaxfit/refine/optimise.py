@@ -23,15 +23,6 @@ class Minimum(NamedTuple):
     loss: Float[Array, ""]
 
 
-class _State(NamedTuple):
-    parameters: Any
-    coordinates: Any  # the sum of all steps, from the arrays' values at the start
-    optimiser: optax.OptState
-    best: Minimum
-    round: Array  # how many losses have been measured
-    round_of_best: Array
-
-
 def minimise(
     terms: Sequence[Term],
     start: Any,
@@ -53,40 +44,85 @@ def minimise(
     """
     if not isinstance(terms, Sequence) or not terms:
         raise InputError("there is no list of terms; give one or more functions of the parameters, in a list")
-    stepper = optax.with_extra_args_support(optax.lbfgs() if optimiser is None else optimiser)
     start = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, float)), start)
-    dtype = jnp.result_type(*jax.tree.leaves(start))
 
-    def loss_after(parameters: Any, step: Any) -> Array:
-        trial = moves.moved(parameters, step)
-        return jnp.asarray(sum(term(trial) for term in terms), dtype)
+    def loss_of(parameters: Any) -> Array:
+        total = jnp.asarray(sum(term(parameters) for term in terms))
+        if total.shape:
+            raise InputError(
+                f"the terms add up to an array of shape {total.shape}; make each return a scalar"
+            )
+        return total
+
+    if optimiser is None:
+        return run_optimiser(loss_of, start, optax.lbfgs(), steps, patience=PATIENCE)
+    return run_optimiser(loss_of, start, optimiser, steps)
+
+
+class _State(NamedTuple):
+    parameters: Any
+    coordinates: Any  # the sum of all steps, from the arrays' values at the start
+    memory: optax.OptState
+    best: Minimum
+
+
+def run_optimiser(
+    loss_of: Callable[[Any], Array],
+    start: Any,
+    optimiser: optax.GradientTransformation,
+    steps: Any,
+    *,
+    losses: tuple[int, ...] = (),
+    patience: int | None = None,
+) -> Minimum:
+    """The loop of `minimise`.
+
+    With `losses=(n,)` it solves n independent problems, which lie along the first axis of the loss and of
+    every parameter. A vmap of the whole loop would do the same, but takes twice as long to trace.
+    """
+    stepper, dtype = optax.with_extra_args_support(optimiser), jnp.result_type(*jax.tree.leaves(start))
+
+    def loss_after(parameters: Any, step: Any, *, for_slope: bool = False) -> Array:
+        return loss_of(moves.moved(parameters, step, for_slope=for_slope)).astype(dtype)
 
     def advance(state: _State) -> _State:
-        loss_of_step = partial(loss_after, state.parameters)
-        loss, slope = jax.value_and_grad(loss_of_step)(moves.no_step(state.parameters))
-        best, round_of_best = jax.tree.map(
-            partial(jnp.where, loss < state.best.loss),
-            (Minimum(state.parameters, loss), state.round),
-            (state.best, state.round_of_best),
-        )
+        parameters, coordinates, memory, best = state
+        loss, pull_back = jax.vjp(partial(loss_after, parameters, for_slope=True), moves.no_step(parameters))
+        (slope,) = pull_back(jnp.ones_like(loss))
+        best = _where(loss < best.loss, Minimum(parameters, loss), best)
         step, memory = stepper.update(
             slope,
-            state.optimiser,
-            state.coordinates,
+            memory,
+            coordinates,
+            # For optimisers with a line search.
             value=loss,
             grad=slope,
-            value_fn=lambda tried: loss_of_step(optax.tree.sub(tried, state.coordinates)),
+            value_fn=lambda tried: loss_after(parameters, optax.tree.sub(tried, coordinates)),
         )
-        parameters, coordinates = moves.moved(state.parameters, step), optax.tree.add(state.coordinates, step)
-        return _State(parameters, coordinates, memory, best, state.round + 1, round_of_best)
+        return _State(moves.moved(parameters, step), optax.tree.add(coordinates, step), memory, best)
 
-    origin, zero = moves.coordinates(start), jnp.zeros((), jnp.int32)
-    state = _State(
-        start, origin, stepper.init(origin), Minimum(start, jnp.asarray(jnp.inf, dtype)), zero, zero
-    )
+    origin = moves.coordinates(start)
+    state = _State(start, origin, stepper.init(origin), Minimum(start, jnp.full(losses, jnp.inf, dtype)))
     rounds = steps + 1  # one more, to measure the last step
-    if optimiser is not None:
+    if patience is None:
         return jax.lax.fori_loop(0, rounds, lambda _, state: advance(state), state).best
-    return jax.lax.while_loop(
-        lambda state: (state.round < rounds) & (state.round - state.round_of_best <= PATIENCE), advance, state
-    ).best
+
+    def advance_and_count(counted: tuple[_State, Any, Any]) -> tuple[_State, Any, Any]:
+        before, done, vain = counted
+        after = advance(before)
+        return after, done + 1, jnp.where(after.best.loss < before.best.loss, 0, vain + 1)
+
+    def goes_on(counted: tuple[_State, Any, Any]) -> Array:
+        _, done, vain = counted
+        return (done < rounds) & (vain < patience)
+
+    return jax.lax.while_loop(goes_on, advance_and_count, (state, 0, 0))[0].best
+
+
+def _where(chosen: Array, new: Minimum, old: Minimum) -> Minimum:
+    """`jnp.where` for every leaf, with the condition along the leading axes."""
+
+    def of_leaf(new: Array, old: Array) -> Array:
+        return jax.lax.select(jax.lax.broadcast_in_dim(chosen, new.shape, range(chosen.ndim)), new, old)
+
+    return jax.tree.map(of_leaf, new, old)

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from scipy.spatial.transform import Rotation
 from shapes import checked
 
 from jaxfit import InputError, refine
+from jaxfit.refine.moves import about_centres, moved
 
 
 def squared_distance(key, goal):
@@ -59,6 +61,16 @@ def test_a_node_of_ones_own_says_how_it_moves():
 
     best, _ = refine.minimise([lambda node: node.value], Positive(1.0), optimiser=optax.sgd(2.0), steps=1)
     assert best.value == pytest.approx(np.exp(-2))
+
+
+def test_the_first_order_move_has_the_slope_of_the_whole_one():
+    rng = np.random.default_rng(0)
+    poses = about_centres(Rotation.random(2, rng).as_matrix(), rng.random((2, 3)), rng.random((2, 6, 6)))
+    whole, nudged = (
+        jax.jit(jax.jacfwd(partial(moved, poses, for_slope=flag)))(poses.no_step()) for flag in (False, True)
+    )
+    np.testing.assert_allclose(nudged.rotations, whole.rotations, atol=1e-6)
+    np.testing.assert_allclose(nudged.centres_xyz, whole.centres_xyz, atol=1e-6)
 
 
 def test_the_ladder_at_most_halves_and_ends_at_the_map():
