@@ -10,10 +10,12 @@ import argparse
 import json
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -21,6 +23,36 @@ from typing import Any
 from benchmarking import POWERFIT, Table, ask, timed
 
 from jaxfit.io.maps import read_map, write_map
+
+RUNNING_GROUPS: set[int] = set()
+
+
+def run_as_group(words: list[str], environment: dict[str, str], limit_s: float) -> None:
+    """Run a command in a process group of its own, since PowerFit's workers outlive it when it is stopped."""
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, env=environment, process_group=0, **pipes) as process:
+        RUNNING_GROUPS.add(process.pid)
+        try:
+            _, errors = process.communicate(timeout=limit_s)
+        except subprocess.TimeoutExpired:
+            end_group(process.pid)
+            raise
+        finally:
+            RUNNING_GROUPS.discard(process.pid)
+    if process.returncode:
+        raise SystemExit(errors)
+
+
+def end_group(group: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def interrupt(*_: object) -> None:
+    """Ctrl-C reaches only the terminal's own process group."""
+    for group in list(RUNNING_GROUPS):
+        end_group(group)
+    raise KeyboardInterrupt
 
 
 def run_case(name: str, folder: Path, cores: list[int], args: argparse.Namespace) -> dict[str, Any]:
@@ -32,14 +64,7 @@ def run_case(name: str, folder: Path, cores: list[int], args: argparse.Namespace
 
     def seconds(*command: object) -> float:
         words = pinned + list(map(str, command))
-        try:
-            return timed(
-                lambda: subprocess.run(
-                    words, env=environment, capture_output=True, check=True, timeout=args.limit
-                )
-            )[0]
-        except subprocess.CalledProcessError as error:
-            raise SystemExit(error.stderr.decode()) from None
+        return timed(lambda: run_as_group(words, environment, args.limit))[0]
 
     def judged(tool: str) -> dict[str, Any]:
         fits = [path for rank in range(1, copies + 1) if (path := folder / tool / f"fit_{rank}.pdb").exists()]
@@ -70,7 +95,6 @@ def run_case(name: str, folder: Path, cores: list[int], args: argparse.Namespace
     try:
         row |= {"powerfit_s": seconds(*theirs), **judged("powerfit")}
     except subprocess.TimeoutExpired:
-        subprocess.run(["pkill", "-f", str(folder / "powerfit")])  # its workers outlive it
         row |= {"powerfit_s": args.limit, "note": "PowerFit was stopped here; the ratios are lower bounds"}
     return row | {
         f"{state}_ratio": row["powerfit_s"] / row[f"{state}_s"]
@@ -100,6 +124,8 @@ def main() -> None:
     parser.add_argument("--limit", type=float, default=3600, help="seconds after which a command is stopped")
     parser.add_argument("--no-peer", action="store_true", help="leave PowerFit out")
     args = parser.parse_args()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
     listed = [line.split()[0] for line in ask(args.judge, "list").splitlines()]
     names = args.cases or [name for name in listed if not name.startswith("assembly")]
     table, free_cores = Table(args.output), queue.Queue()
