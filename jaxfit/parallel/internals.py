@@ -1,0 +1,38 @@
+"""All that jaxfit takes from JAX's private modules. Each function says why the public API does not do."""
+
+from typing import Any
+
+
+def backends_have_started() -> bool:
+    """Every public question about devices starts them."""
+    from jax._src import xla_bridge
+
+    return xla_bridge.backends_are_initialized()
+
+
+def coordination_client() -> Any:
+    """The client of jax.distributed's key-value store, or None in a process that works alone.
+
+    The store is the only way to reach a process that is not in a collective, or has no devices yet.
+    """
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def process_id_and_count() -> tuple[int, int]:
+    """`jax.process_index` would start the devices, and so wait for all other processes."""
+    from jax._src import distributed
+
+    return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Make Gloo listen on `address`. JAX has no option for it, and takes what the host's name resolves to."""
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    def make_client() -> Any:
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(coordination_client(), address))
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
