@@ -10,7 +10,7 @@ class InputWarning(UserWarning):
 
 
 class PeerError(RuntimeError):
-    """Another process of the job failed, died or never turned up."""
+    """Another process of the job failed, died, never turned up, or is doing other work."""
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -19,7 +19,8 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from jaxfit.errors import InputError, PeerError
-from jaxfit.parallel import cluster, runtime
+from jaxfit.parallel import cluster, ending, runtime
+from jaxfit.parallel.watch import report_failure
 from jaxfit.settings import Settings
 from jaxfit.studies.options import RUN_KEYS, SIZES, Options
 
@@ -29,21 +30,29 @@ LONGEST_FOLDER_NAME = 100
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run what the words ask for, and return the exit status."""
+    """Run what the words ask for, and return the exit status. Without `argv`, it owns the process."""
     if argv is None:
         runtime.claim_cores()
+        return ending.run_as_command(lambda: _run(sys.argv[1:]), _interrupted)
+    try:
+        return _run(argv)
+    except KeyboardInterrupt as interrupt:
+        return _interrupted(ending.status_of_interrupt(interrupt))
+
+
+def _run(argv: Sequence[str]) -> int:
     _register()
-    words = ["jaxfit.run", *(sys.argv[1:] if argv is None else argv)]
+    words = ["jaxfit.run", *argv]
     # Hydra takes its words from sys.argv alone, and would print its errors in several lines.
     with patch.object(sys, "argv", words), patch.dict(os.environ, HYDRA_FULL_ERROR="1"):
         try:
             hydra.main(str(CONF), "config", version_base="1.3")(_run_job)()
         except (HydraException, OmegaConfBaseException) as error:
-            return _fail(_explain(error), 2)
+            return report_failure(_explain(error), 2)
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
-            return _fail(f"{error.filename} cannot be used: {error.strerror}; choose another output=", 2)
-        except KeyboardInterrupt:
-            return _fail("interrupted; the same command goes on from the last finished point", 130)
+            return report_failure(
+                f"{error.filename} cannot be used: {error.strerror}; choose another output=", 2
+            )
         except SystemExit as stop:
             return int(stop.code or 0)
     return 0
@@ -62,11 +71,11 @@ def _run_job(config: DictConfig) -> None:
         run_study(options, _folder(options))
     # As SystemExit, since Hydra would add a line of its own to an Exception.
     except InputError as error:
-        raise SystemExit(_fail(str(error), 2)) from None
+        raise SystemExit(report_failure(str(error), 2)) from None
     except PeerError as error:
-        raise SystemExit(_fail(str(error), 1)) from None
+        raise SystemExit(report_failure(str(error), 1)) from None
     except MemoryError as error:
-        raise SystemExit(_fail(f"out of memory: {str(error) or 'use a larger voxel='}", 1)) from None
+        raise SystemExit(report_failure(f"out of memory: {str(error) or 'use a larger voxel='}", 1)) from None
 
 
 def _resolve(config: DictConfig) -> Options:
@@ -122,10 +131,8 @@ def _explain(error: Exception) -> str:
     return f"{cause}; add '--cfg job' in place of that key to list this experiment's keys"
 
 
-def _fail(message: str, status: int) -> int:
-    cluster.report_failure(message, status)
-    print("jaxfit:", " ".join(message.splitlines()), file=sys.stderr)
-    return status
+def _interrupted(status: int) -> int:
+    return report_failure("interrupted; the same command goes on from the last finished point", status)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,6 @@ import atexit
 import gc
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -16,6 +15,8 @@ from typing import NoReturn
 
 import jaxfit
 from jaxfit.errors import InputError, PeerError, is_out_of_memory
+from jaxfit.parallel import ending
+from jaxfit.parallel.watch import report_failure
 
 COMMANDS = {
     "fit": "find where a model lies in a map",
@@ -47,46 +48,44 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    """Run a command, and return its exit status. Without `argv`, the process is the command's own."""
     if argv is None:
         _own_the_process()
+        return ending.run_as_command(lambda: _run(sys.argv[1:]), _interrupted)
+    try:
+        return _run(argv)
+    except KeyboardInterrupt as interrupt:
+        return _interrupted(ending.status_of_interrupt(interrupt))
+
+
+def _run(words: Sequence[str]) -> int:
     try:
         args = make_parser().parse_args(words)
         args.command = ["jaxfit", *words]
         args.run(args)
     except InputError as error:
-        return _fail(str(error), 2)
+        return report_failure(str(error), 2)
     except PeerError as error:
-        return _fail(str(error), 1)
+        return report_failure(str(error), 1)
     except MemoryError as error:
-        return _fail(f"out of memory: {error or 'use a smaller map, or a larger --voxel'}", 1)
+        return report_failure(f"out of memory: {str(error) or 'use a smaller map, or a larger --voxel'}", 1)
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        return _fail("the device is out of memory; free some, or make the job coarser or smaller", 1)
-    except KeyboardInterrupt as stop:
-        return _fail("interrupted", 128 + (stop.args[0] if stop.args else signal.SIGINT))
+        return report_failure("the device is out of memory; free some, or make the job coarser or smaller", 1)
     except BrokenPipeError:  # whoever read the output has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
 
 
-def _own_the_process() -> None:
-    def interrupt(number: int, _: object) -> NoReturn:
-        raise KeyboardInterrupt(number)
+def _interrupted(status: int) -> int:
+    return report_failure("interrupted", status)
 
-    signal.signal(signal.SIGTERM, interrupt)
+
+def _own_the_process() -> None:
     # Importing JAX and tracing make many objects and little garbage, so collecting is mostly wasted time.
     gc.set_threshold(200_000, 50, 100)
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # not every terminal can show Å
-
-
-def _fail(message: str, status: int) -> int:
-    from jaxfit.parallel.cluster import report_failure
-
-    report_failure(message, status)
-    print("jaxfit:", " ".join(message.splitlines()), file=sys.stderr)
-    return status

@@ -1,95 +1,125 @@
 """Several processes as one job, through jax.distributed."""
 
 import atexit
-import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager
 
-from jaxfit.errors import InputError
-from jaxfit.parallel.launchers import LOOPBACK, find_place
-from jaxfit.parallel.peers import Peers
-from jaxfit.parallel.rendezvous import is_loopback, meet
+from jaxfit.errors import InputError, PeerError
+from jaxfit.parallel import addresses, ending, gpus, internals, watch
+from jaxfit.parallel.launchers import Place, find_place
 
-JOIN_SECONDS = 120.0  # for all processes to turn up; JAXFIT_JOIN_SECONDS overrides it
-SILENCE_SECONDS = 60  # after which JAX gives up on a process that froze, or whose host vanished
-
-_peers: Peers | None = None
+JOIN_SECONDS = 120.0  # time for the slowest node to import JAX; JAXFIT_JOIN_SECONDS overrides it
+# After which JAX gives up on a process that froze, or whose host vanished. Heartbeats come from a thread
+# of XLA's that Python cannot hold up, so only a host that stalls for many seconds misses them.
+SILENCE_SECONDS = 30
 
 
 def join_hosts(
     coordinator: str | None = None, processes: int | None = None, process_id: int | None = None
 ) -> None:
-    """Join the job that the arguments, Slurm or Open MPI describe, if any. Comes before any use of JAX."""
-    global _peers
-    if _peers or not (place := find_place(coordinator, processes, process_id, os.environ)):
+    """Join the job that the arguments, Slurm or Open MPI describe, if any. Comes before any use of JAX.
+
+    If jax.distributed has been started already, that job stands.
+
+    Args:
+        coordinator: HOST:PORT, on which process 0 listens.
+        processes: How many there are. With 1, this process works alone whatever the launcher says.
+        process_id: This one's number, from 0.
+    """
+    if internals.coordination_client():
+        watch.start_if_joined()
+        own_id, count = internals.process_id_and_count()
+        if processes not in (None, count) or process_id not in (None, own_id):
+            raise InputError(f"this is process {own_id} of {count} already; leave out the other numbers")
         return
-    if place.host == "localhost":  # one address, whatever the resolver prefers
-        place = place._replace(host=LOOPBACK)
-    seconds = _join_seconds()
+    if not (place := find_place(coordinator, processes, process_id, os.environ)):
+        return
+    import jax
+
+    _connect(place, _join_seconds())
+    _share_out_gpus(place)
+    if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")  # results travel between CPU devices
+    address = addresses.own_address(place.port)
+    if address and jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        internals.bind_cpu_collectives(address)
+    jax.devices()  # needs every process, so it is done while all are at the same point
+
+
+def _connect(place: Place, seconds: float) -> None:
+    import jax
+
+    if place.process_id == 0 and place.port in addresses.listening_ports(place.host):  # JAX would crash
+        raise InputError(f"port {place.port} is in use; choose another --coordinator")
+    # Its handler would swallow SIGTERM, on which a search saves its state.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.config.update("jax_check_proxy_envs", False)  # it warns of what is mended here
+
+    def initialize() -> None:
+        jax.distributed.initialize(
+            place.coordinator,
+            place.processes,
+            place.process_id,
+            local_device_ids=None if _user_chose_gpus() else [],  # empty: none is chosen yet
+            cluster_detection_method=place.detection,
+            coordinator_bind_address=place.coordinator if addresses.is_loopback(place.host) else None,
+            initialization_timeout=watch.NEVER_SECONDS,
+            heartbeat_timeout_seconds=SILENCE_SECONDS,
+        )
+
+    # gRPC reads grpc_proxy before https_proxy and http_proxy, and an empty one means none.
+    with _environment(grpc_proxy="", JAX_COORDINATOR_PORT=str(place.port)):
+        joining = watch.in_background(initialize)  # where it cannot keep signals from this thread
+        try:
+            wait([joining], seconds)
+        finally:
+            if not joining.done():  # it cannot be called off, and JAX would wait for it at exit
+                atexit.register(ending.exit_as_failed)
+    if not joining.done():
+        raise PeerError(_why_not_joined(place, seconds))
+    joining.result()
+
+
+def _why_not_joined(place: Place, seconds: float) -> str:
+    if place.process_id == 0:
+        who = "process 1" if place.processes == 2 else f"one of the {place.processes} processes"
+        cause = f"{who} did not turn up"
+    else:
+        cause = f"process {place.process_id} could not join the others"
+    return (
+        f"{cause} at {place.coordinator or f'port {place.port}'} within {seconds:g} s; "
+        "check that all are started and can reach it, or raise JAXFIT_JOIN_SECONDS"
+    )
+
+
+def _share_out_gpus(place: Place) -> None:
     import jax
 
     may_use_gpus = any(name in (jax.config.values["jax_platforms"] or "gpu") for name in ("gpu", "cuda"))
-    links, gpus = meet(place, visible_gpus() if may_use_gpus else [], seconds)
-    peers = Peers(place.process_id, links)
-
-    if any(gpus) and "shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
+    uuids_by_process = watch.current().meet("gpus", gpus.visible_gpus() if may_use_gpus else [])
+    if any(uuids_by_process) and "shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
         # Tuning shared between processes hangs when only some of them find a program in their cache.
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false"
-    # Its handler would swallow SIGTERM, on which a search saves its state.
-    jax.config.update("jax_enable_preemption_service", False)
-    # Devices never talk to each other, and Gloo would listen on the host's public address.
-    jax.config.update("jax_cpu_collectives_implementation", None)
-    chosen_by_user = "JAX_LOCAL_DEVICE_IDS" in os.environ
-    jax.distributed.initialize(
-        place.coordinator,
-        place.processes,
-        place.process_id,
-        local_device_ids=None if chosen_by_user else own_gpus(gpus, place.process_id) or None,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=place.coordinator if is_loopback(place.host) else None,
-        initialization_timeout=SILENCE_SECONDS,
-        heartbeat_timeout_seconds=SILENCE_SECONDS,
-    )
-    jax.devices()  # needs every process, so it is done while all are at the same point
-    _peers = peers
-    atexit.register(peers.leave, jax.distributed.shutdown)
+    if not _user_chose_gpus() and (chosen := gpus.own_gpus(uuids_by_process, place.process_id)):
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, chosen)))
 
 
-def joined_peers() -> Peers:
-    if _peers is None:
-        raise InputError("jax.distributed was started without jaxfit; call jaxfit.hosts.join_hosts instead")
-    return _peers
+def _user_chose_gpus() -> bool:
+    return bool(os.environ.get("JAX_LOCAL_DEVICE_IDS"))
 
 
-def report_failure(message: str, status: int) -> None:
-    """Let the other processes, if there are any, say why this one ended."""
-    if _peers:
-        _peers.fail(message, status)
-
-
-def own_gpus(gpus_by_process: Sequence[Sequence[str]], process_id: int) -> list[int]:
-    """Processes that see the same GPUs split them evenly. One that was bound to its own keeps them all."""
-    seen = gpus_by_process[process_id]
-    rivals = [number for number, gpus in enumerate(gpus_by_process) if gpus == seen]
-    share = max(1, len(seen) // len(rivals))
-    return [(rivals.index(process_id) * share + k) % len(seen) for k in range(share)] if seen else []
-
-
-def visible_gpus() -> list[str]:
-    """Their UUIDs, in CUDA's order. Numbers would not do: each task that Slurm confines sees a GPU 0."""
+@contextmanager
+def _environment(**values: str) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count, device, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
-    if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
-        return []
-    found = []
-    for ordinal in range(count.value):
-        if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or cuda.cuDeviceGetUuid_v2(uuid, device):
-            return []
-        found.append(uuid.raw.hex())
-    return found
+        yield
+    finally:
+        for name in values:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _join_seconds() -> float:

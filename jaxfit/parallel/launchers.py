@@ -1,5 +1,16 @@
-"""A process's place in a job, from options or from what Slurm and Open MPI put in the environment."""
+"""A process's place in a job, from options or from what Slurm and Open MPI put in the environment.
 
+JAX's cluster detection finds the coordinator's host for a Slurm step, or an Open MPI 4 job, on several
+nodes. It is always asked for by name, since its other detectors query cloud services. The rest is here:
+
+- Whether there is a job at all. JAX takes the shell of `srun --pty` for one, and waits for its other tasks.
+- A job on one node, which stays on loopback. JAX listens on every interface.
+- Open MPI 5, which JAX 0.10 does not detect, and later releases only through mpi4py.
+- Node lists such as `rack[2-3]n[07-12]`, which JAX cuts short at the first bracket.
+- The port. JAX gives all steps of a Slurm job the same, so two that run at once would collide.
+"""
+
+import os
 import re
 import zlib
 from collections.abc import Mapping
@@ -9,25 +20,31 @@ from jaxfit.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 PORTS = range(61000, 65536)  # above those that Linux hands out by itself
-SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here on: the batch script, an interactive shell
+SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here on: the batch script, the shell of salloc
+NO_DETECTION = "deactivate"
+_NODE_LIST_THAT_JAX_READS = re.compile(r"[^,\[]+(\[\d+[,-][^\]]*\])?(,.*)?")
 
 
 class Place(NamedTuple):
-    host: str  # of process 0
+    host: str | None  # of process 0; None where JAX's detection finds it
     port: int
     processes: int
     process_id: int
+    detection: str = NO_DETECTION  # JAX's `cluster_detection_method`
 
     @property
-    def coordinator(self) -> str:
+    def coordinator(self) -> str | None:
+        if self.host is None:
+            return None
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class _Launch(NamedTuple):
     processes: int
     process_id: int
-    host: str | None
     job: str  # the same in all processes of a job, and different between jobs
+    host: str | None = None
+    detection: str = NO_DETECTION
 
 
 def find_place(
@@ -44,47 +61,89 @@ def find_place(
     if launch:
         processes = launch.processes if processes is None else processes
         process_id = launch.process_id if process_id is None else process_id
-        if not coordinator:
-            if not launch.host:
-                raise InputError("the launcher does not say where process 0 is; add --coordinator HOST:PORT")
-            coordinator = f"{launch.host}:{PORTS[zlib.crc32(launch.job.encode()) % len(PORTS)]}"
-    if not coordinator or processes is None or process_id is None:
+    if processes is None or process_id is None or not (coordinator or launch):
         raise InputError("give --coordinator, --processes and --process-id together")
     if not 0 <= process_id < processes:
         raise InputError(f"there is no process {process_id} among {processes}; number them from 0")
+    if coordinator:
+        place = _parse(coordinator, processes, process_id)
+    elif launch and (launch.host or launch.detection != NO_DETECTION):
+        place = Place(launch.host, _port(launch, environment), processes, process_id, launch.detection)
+    else:
+        raise InputError("the launcher does not say where process 0 is; add --coordinator HOST:PORT")
+    return place if processes > 1 else None
+
+
+def _parse(coordinator: str, processes: int, process_id: int) -> Place:
     address = re.fullmatch(r"\[?([\w.:%-]+)\]?:(\d{1,5})", coordinator, re.ASCII)
     if not address or not 0 < int(address[2]) < 2**16:
         raise InputError(f"the coordinator is {coordinator!r}; give HOST:PORT, with a port up to 65535")
-    return Place(address[1], int(address[2]), processes, process_id) if processes > 1 else None
+    host = LOOPBACK if address[1] == "localhost" else address[1]  # one address, whatever the resolver prefers
+    return Place(host, int(address[2]), processes, process_id)
+
+
+def _port(launch: _Launch, environment: Mapping[str, str]) -> int:
+    if not (chosen := environment.get("JAX_COORDINATOR_PORT")):
+        return PORTS[zlib.crc32(launch.job.encode()) % len(PORTS)]
+    if not chosen.isdecimal() or not 0 < int(chosen) < 2**16:
+        raise InputError(f"JAX_COORDINATOR_PORT is {chosen!r}; give a port up to 65535, or unset it")
+    return int(chosen)
 
 
 def _slurm(environment: Mapping[str, str]) -> _Launch | None:
     """Only the tasks of an `srun` step count. SLURM_NTASKS is set in a batch script too, which runs once."""
-    if "SLURM_STEP_NUM_TASKS" not in environment or "SLURM_PTY_PORT" in environment:
+    if "SLURM_STEP_NUM_TASKS" not in environment:
         return None
     step = _number(environment, "SLURM_STEP_ID")
-    if not 0 <= step < SLURM_SPECIAL_STEPS:
+    if not 0 <= step < SLURM_SPECIAL_STEPS or _typed_into_slurm_shell(environment):
         return None
-    one_node = environment.get("SLURM_STEP_NUM_NODES") == "1"
-    return _Launch(
+    launch = _Launch(
         _number(environment, "SLURM_STEP_NUM_TASKS"),
         _number(environment, "SLURM_PROCID"),
-        LOOPBACK if one_node else first_node(environment.get("SLURM_STEP_NODELIST", "")),
         f"{environment.get('SLURM_JOB_ID')}.{step}",
     )
+    nodes = environment.get("SLURM_STEP_NODELIST", "")
+    if environment.get("SLURM_STEP_NUM_NODES") == "1":
+        return launch._replace(host=LOOPBACK)
+    jax_has_all = all(name in environment for name in ("SLURM_JOB_ID", "SLURM_NTASKS", "SLURM_LOCALID"))
+    if jax_has_all and _NODE_LIST_THAT_JAX_READS.fullmatch(nodes):
+        return launch._replace(detection="slurm")
+    return launch._replace(host=first_node(nodes))
+
+
+def _typed_into_slurm_shell(environment: Mapping[str, str]) -> bool:
+    """Whether this process was started from the shell of `srun --pty`, whose other tasks do not run it.
+
+    SLURM_PTY_PORT alone does not tell, because a step that is started from that shell inherits it. But
+    `--pty` gives a terminal to task 0 only, and the tasks of the inner step have none.
+    """
+    if "SLURM_PTY_PORT" not in environment or _number(environment, "SLURM_PROCID") != 0:
+        return False
+    import psutil
+
+    task_pid = _number(environment, "SLURM_TASK_PID") if "SLURM_TASK_PID" in environment else None
+    if task_pid == os.getpid():  # srun ran this very command, and so it did for every task
+        return False
+    try:
+        return psutil.Process(task_pid).terminal() is not None
+    except (psutil.Error, ValueError):  # a container can hide the task
+        return psutil.Process().terminal() is not None
 
 
 def _open_mpi(environment: Mapping[str, str]) -> _Launch:
-    processes = _number(environment, "OMPI_COMM_WORLD_SIZE")
     uri = environment.get("OMPI_MCA_orte_hnp_uri", "")  # where mpirun is; gone in Open MPI 5
-    if environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(processes):
-        host = LOOPBACK
-    elif address := re.search(r"tcp://([\d.]+)|tcp6://\[([^,\]]+)", uri):
-        host = address[1] or address[2]
-    else:
-        host = first_node(environment.get("SLURM_JOB_NODELIST", ""))
-    job = environment.get("PMIX_NAMESPACE", uri)
-    return _Launch(processes, _number(environment, "OMPI_COMM_WORLD_RANK"), host, job)
+    launch = _Launch(
+        _number(environment, "OMPI_COMM_WORLD_SIZE"),
+        _number(environment, "OMPI_COMM_WORLD_RANK"),
+        environment.get("PMIX_NAMESPACE", uri),
+    )
+    if environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(launch.processes):
+        return launch._replace(host=LOOPBACK)
+    if "tcp://" in uri:
+        return launch._replace(detection="ompi")
+    if address := re.search(r"tcp6://\[([^,\]]+)", uri):  # JAX leaves out the brackets that gRPC needs
+        return launch._replace(host=address[1])
+    return launch._replace(host=first_node(environment.get("SLURM_JOB_NODELIST", "")))
 
 
 def first_node(node_list: str) -> str:

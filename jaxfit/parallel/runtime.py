@@ -4,14 +4,22 @@ import os
 import warnings
 from functools import cache
 
+from jaxfit.parallel import ending, watch
 from jaxfit.parallel.cache import cache_dir
 
 CACHE_BYTES = 2 << 30
 MOST_CPU_DEVICES = 16  # each holds a copy of the map; beyond this, XLA's own threads use the cores
 
 
-@cache
 def configure() -> None:
+    """Prepare the process for a job. Every front end calls this first."""
+    _configure_jax()
+    ending.wait_at_exit()
+    watch.start_if_joined()  # a program may have started jax.distributed itself
+
+
+@cache
+def _configure_jax() -> None:
     """Keep compiled programs between runs, and take GPU memory only as it is needed."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax

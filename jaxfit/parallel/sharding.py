@@ -5,7 +5,8 @@ its own batch of items, and the results meet in item order, so the number of dev
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 
 from jaxfit.errors import InputError, is_out_of_memory
 from jaxfit.parallel.devices import compiler_options, replicate
-from jaxfit.parallel.exchange import gather
+from jaxfit.parallel.exchange import gather_if_all_have, gloo_silenced
 
 _AXIS = "devices"
 
@@ -62,6 +63,8 @@ def stream(
         dealt = deal(first, stop, len(own), batch_size)
         return Round(stop, run(shared, jax.tree.map(lambda leaf: leaf[dealt.indices[own]], items)), dealt)
 
+    # Shapes only: on hosts of different kinds, the same inputs can give floats that differ.
+    work = count, [leaf.shape for leaf in jax.tree.leaves(shared)]
     running = None
     while start < count:
         try:
@@ -73,15 +76,21 @@ def stream(
             if not is_out_of_memory(error):
                 raise
             outputs = None
-        if not gather(np.array(outputs is not None)).all():
+        gathered = gather_if_all_have(outputs, work=repr((work, start, batch_size)))
+        if gathered is None:
             if batch_size == 1:
                 raise MemoryError(
                     "the device cannot hold even one item of work; make the job coarser or smaller"
                 )
             batch_size, running = batch_size // 2, None
             continue
-        by_device = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), gather(outputs))
-        yield current._replace(outputs=by_device)
+        by_device = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), gathered)
+        try:
+            yield current._replace(outputs=by_device)
+        except GeneratorExit:  # the caller has left, and may free what the next round reads, or exit
+            with suppress(jax.errors.JaxRuntimeError, ValueError):
+                jax.block_until_ready(running)
+            raise
         start = current.done
 
 
@@ -98,6 +107,8 @@ def together(kernel: Callable[..., Any], shared: Any, count: int, **options: Any
     all devices. Every process does the whole: a sum at each step of an optimiser is too slow for a network.
     """
     device_count = jax.local_device_count()
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        _connect_local_devices()
     dealt = deal(0, count, device_count, -(-count // device_count))
     outputs = _pmapped(kernel, tuple(sorted(options.items())))(replicate(shared), dealt)
     return jax.tree.map(lambda leaf: leaf[0], jax.device_get(outputs))
@@ -106,6 +117,14 @@ def together(kernel: Callable[..., Any], shared: Any, count: int, **options: Any
 def sum_over_devices(parts: Any) -> Any:
     """Inside a kernel that `together` runs."""
     return jax.lax.psum(parts, _AXIS)
+
+
+@cache
+def _connect_local_devices() -> None:
+    """In a job of several processes, even the CPU devices of one process sum through Gloo."""
+    ones = np.ones(jax.local_device_count(), np.float32)
+    with gloo_silenced():
+        jax.block_until_ready(jax.pmap(sum_over_devices, _AXIS, devices=jax.local_devices())(ones))
 
 
 @lru_cache(maxsize=64)

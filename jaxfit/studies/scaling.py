@@ -3,7 +3,6 @@
 import json
 import os
 import pickle
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +17,7 @@ from jaxfit.api.simulate import simulate
 from jaxfit.errors import InputError
 from jaxfit.jobs.candidates import make_problem
 from jaxfit.ops.rotation_sets import uniform_rotations
-from jaxfit.parallel import devices
+from jaxfit.parallel import addresses, devices
 from jaxfit.parallel.launchers import LOOPBACK
 from jaxfit.search.engines import ENGINES
 from jaxfit.studies.options import Options
@@ -27,6 +26,8 @@ from jaxfit.studies.style import COLOURS
 from jaxfit.studies.synthetic import synthetic_hexamer
 
 SPREADS = {"devices": "devices of one process", "processes": "processes of one device each"}
+# Below those that Linux hands out, or one group's connections could take another's port.
+PORTS = range(20000, 32768)
 
 
 def plan(options: Options) -> Study:
@@ -106,17 +107,9 @@ def _warm_up(
 
 
 def _free_ports(count: int) -> list[int]:
-    """From below the range that Linux hands out, or one group's connections could take another's port."""
-    ports: list[int] = []
-    for port in np.random.default_rng().permutation(range(20000, 32768)).tolist():
-        with socket.socket() as probe:
-            try:
-                probe.bind((LOOPBACK, port))
-            except OSError:
-                continue
-        if len(ports := [*ports, port]) == count:
-            break
-    return ports
+    """At random, so that two studies on one host do not choose the same."""
+    free = sorted(set(PORTS) - addresses.listening_ports(LOOPBACK))
+    return np.random.default_rng().choice(free, count, replace=False).tolist()
 
 
 class _Group:

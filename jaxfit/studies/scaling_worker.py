@@ -29,10 +29,10 @@ def main(searches_path: str, coordinator: str, processes: int, process_id: int, 
     def timed(engine: str) -> dict[str, float]:
         problem, rotations, settings = searches[engine]
         exchange.gather(np.zeros(1))  # start together
-        start, cpu_start, sent = time.perf_counter(), time.process_time(), _bytes_sent()
+        start, cpu_start, sent = time.perf_counter(), time.process_time(), exchange.bytes_sent()
         with jax.enable_x64(settings.precision == "double"):
             winners = engines.search(engine, problem, rotations, settings)
-        spent = [time.perf_counter() - start, time.process_time() - cpu_start, _bytes_sent() - sent]
+        spent = [time.perf_counter() - start, time.process_time() - cpu_start, exchange.bytes_sent() - sent]
         seconds, cpu_seconds, sent_bytes = exchange.gather(np.array(spent)).T
         return {
             "seconds": seconds.max(),
@@ -47,10 +47,6 @@ def main(searches_path: str, coordinator: str, processes: int, process_id: int, 
     print("{}", flush=True)
     for line in sys.stdin:
         print(json.dumps(timed(line.strip())), flush=True)
-
-
-def _bytes_sent() -> int:
-    return cluster.joined_peers().bytes_sent if jax.process_count() > 1 else 0
 
 
 def _pin(cores: Sequence[int]) -> None:

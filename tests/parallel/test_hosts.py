@@ -1,48 +1,46 @@
 """Real processes, all on loopback."""
 
+import ast
 import csv
+import json
 import os
+import signal
 import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
 from pathlib import Path
 
 import numpy as np
 import planted
 import psutil
 import pytest
-from matplotlib.figure import Figure
 
 import jaxfit
-from jaxfit import run
-from jaxfit.errors import InputError, PeerError
-from jaxfit.parallel.cluster import own_gpus
-from jaxfit.parallel.launchers import Place, find_place, first_node
-from jaxfit.parallel.peers import Peers
-from jaxfit.parallel.rendezvous import meet
-from jaxfit.studies.scaling import cores_by_preference, report
+from jaxfit.output.saved_state import has_state
+from jaxfit.parallel import addresses
 
 HANG_SECONDS = 240  # only a hang takes this long
-SRUN = {
-    "SLURM_JOB_ID": "81",
-    "SLURM_NTASKS": "4",
-    "SLURM_PROCID": "3",
-    "SLURM_STEP_ID": "0",
-    "SLURM_STEP_NUM_TASKS": "4",
-    "SLURM_STEP_NUM_NODES": "2",
-    "SLURM_STEP_NODELIST": "127.0.0.[2-3]",
-}
-MPIRUN = {"OMPI_COMM_WORLD_SIZE": "6", "OMPI_COMM_WORLD_RANK": "5", "OMPI_COMM_WORLD_LOCAL_SIZE": "3"}
-# Joins, says so, and exchanges for as long as it can.
+# The start of a program that takes the flags of the command.
+PROGRAM = """
+import json, sys, time, jax, numpy as np, jaxfit.hosts
+from jaxfit.parallel import cluster, exchange, runtime, sharding, watch
+place, number = (sys.argv[2], int(sys.argv[4]), int(sys.argv[6])), int(sys.argv[6])
+runtime.configure()
+"""
+JOIN = "jaxfit.hosts.join_hosts(*place)\n"
+OWN_START = """
+jax.config.update("jax_enable_preemption_service", False)
+jax.distributed.initialize(*place, cluster_detection_method="deactivate", coordinator_bind_address=place[0])
+# What JAX would take, the address of the host's name, need not be loopback.
+from jaxfit.parallel import internals
+internals.bind_cpu_collectives("127.0.0.1")
+"""
 EXCHANGING = """
-import sys, numpy
-from jaxfit import hosts
-from jaxfit.parallel import exchange
-hosts.join_hosts(sys.argv[2], int(sys.argv[4]), int(sys.argv[6]))
+exchange.gather(np.zeros(1))
 print("joined", flush=True)
 while True:
-    exchange.gather(numpy.zeros(1))
+    exchange.gather(np.zeros(1))
 """
 
 
@@ -57,17 +55,22 @@ def inputs(tmp_path_factory):
 
 
 @pytest.fixture
-def start(tmp_path):
-    """Starts one process of two, with two devices and a working folder of its own."""
-    port, started = free_port(), []
+def port():
+    return free_port()
 
-    def start(number, *words, **environment):
+
+@pytest.fixture
+def start(tmp_path, port):
+    """Starts one process of a job, with two devices and a working folder of its own."""
+    started = []
+
+    def start(number, *words, processes=2, **environment):
         (folder := tmp_path / str(number)).mkdir(exist_ok=True)
-        place = ["--coordinator", f"127.0.0.1:{port}", "--processes", "2", "--process-id", str(number)]
+        place = ["--coordinator", f"127.0.0.1:{port}", "--processes", processes, "--process-id", number]
         environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-        environment["PYTHONPATH"] = str(Path(jaxfit.__file__).parents[1])
+        environment["PYTHONPATH"] = os.pathsep.join([str(Path(jaxfit.__file__).parents[1]), *sys.path])
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command = [sys.executable, *map(str, words), *place]
+        command = [sys.executable, *map(str, [*words, *place])]
         started.append(subprocess.Popen(command, cwd=folder, env=os.environ | environment, **pipes))
         return started[-1]
 
@@ -96,7 +99,7 @@ def test_two_processes_give_the_single_device_result(inputs, start, tmp_path, en
     first, second = map(finish, processes)
 
     assert first[0] == 0, first[2]
-    assert second[:2] == (0, ""), second[2]
+    assert second == (0, "", "")
     assert not list((tmp_path / "1").iterdir())
     assert "427 rotations" in first[1]  # which four devices cannot share evenly
     scores = jaxfit.read_map(tmp_path / "0/out/score.mrc").values_zyx
@@ -108,27 +111,226 @@ def test_two_processes_give_the_single_device_result(inputs, start, tmp_path, en
         np.testing.assert_allclose([float(row[axis]) for axis in "xyz"], solution.position_xyz, atol=0.01)
 
 
+def run_program(start, text, processes=2, **environment):
+    started = [start(n, "-c", PROGRAM + text, processes=processes, **environment) for n in range(processes)]
+    return [finish(process) for process in started]
+
+
+def local_addresses(processes):
+    links = [link for process in processes for link in psutil.Process(process.pid).net_connections("tcp")]
+    return {link.laddr.ip.removeprefix("::ffff:") for link in links}
+
+
+def test_no_module_opens_a_socket_of_its_own():
+    imported = set()
+    for path in Path(jaxfit.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add((node.module or "").split(".")[0])
+    assert "jax" in imported
+    assert not imported & {"socket", "socketserver", "asyncio", "multiprocessing", "grpc", "zmq"}
+
+
+def test_the_table_of_connections_shows_ports_in_use_and_the_own_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        assert port in addresses.listening_ports("127.0.0.1") & addresses.listening_ports(None)
+        assert port not in addresses.listening_ports("127.0.0.2")
+        assert addresses.own_address(port) is None
+        with socket.create_connection(("127.0.0.1", port)):
+            assert addresses.own_address(port) == "127.0.0.1"
+
+
+@pytest.mark.processes
+def test_three_processes_exchange_arrays_of_any_type_and_size_bit_for_bit(start):
+    text = """
+def tree(n, size):
+    doubles = np.random.default_rng(n).normal(size=(size, 3))
+    return {"flag": np.array(n == 1), "big": np.array([2**63 + n], np.uint64), "doubles": doubles.T}
+exchange.gather(0)
+collectives = []
+for size in (0, 1, 400_000, 400_000, 5):
+    before, got = watch.current().exchanges, exchange.gather(tree(number, size))
+    collectives.append(watch.current().exchanges - before)
+    expected = jax.tree.map(lambda *parts: np.stack(parts), *(tree(n, size) for n in range(3)))
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), got, expected)
+print(collectives)
+"""
+    assert run_program(start, JOIN + text, processes=3) == [(0, "[1, 1, 2, 1, 1]\n", "")] * 3
+
+
+@pytest.mark.processes
+def test_a_sum_over_devices_stays_within_each_process(start):
+    text = """
+def total(values, deal):
+    return sharding.sum_over_devices((values[deal.indices] * deal.real).sum())
+print(jax.device_count(), sharding.together(total, np.arange(5.0) * (number + 1), 5))
+"""
+    assert run_program(start, JOIN + text) == [(0, "4 10.0\n", ""), (0, "4 20.0\n", "")]
+
+
+@pytest.mark.processes
+def test_all_halve_their_batch_when_one_runs_out_of_memory(start):
+    text = """
+def double(_, batch):
+    if number == 1 and len(batch) > 2:
+        raise ValueError("RESOURCE_EXHAUSTED")
+    return 2 * batch
+rounds = list(sharding.stream(double, np.zeros(1), np.arange(20), batch_size=4))
+print([r.done for r in rounds], np.concatenate([r.rows() for r in rounds]).tolist())
+"""
+    assert run_program(start, JOIN + text) == [(0, f"[8, 16, 20] {list(range(0, 40, 2))}\n", "")] * 2
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("exchange.gather(np.zeros(9000 * number))", "doing different work"),
+        ("sharding.map_items(lambda _, x: x, 0, np.zeros(7 + number), batch_size=2)", "doing different work"),
+        ("[exchange.gather(0) for _ in range(2 - number)]", "process 1 ended early"),
+    ],
+)
+def test_processes_that_do_different_work_are_all_told(start, text, words):
+    for status, _, errors in run_program(start, JOIN + text):
+        assert status == 1
+        assert words in errors.splitlines()[-1]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("then", ["", JOIN, "jaxfit.hosts.join_hosts()\n"], ids=["alone", "place", "bare"])
+def test_a_program_may_start_jax_distributed_itself(inputs, start, then):
+    settings = {"angle": 30, "refine": "none", "engine": "fft"}
+    text = f"""
+result = jaxfit.fit(*{tuple(map(str, inputs))}, {planted.RESOLUTION}, **{settings})
+print(json.dumps([jax.device_count(), result.solutions[0].score]))
+{"jax.distributed.shutdown()" if then == JOIN else ""}
+"""
+    score = jaxfit.fit(*inputs, planted.RESOLUTION, **settings).solutions[0].score
+    for status, output, errors in run_program(start, OWN_START + then + text):
+        assert status == 0, errors
+        assert json.loads(output) == [4, pytest.approx(score, abs=1e-5)]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("launcher", ["slurm", "ompi"])
+def test_jax_finds_the_first_of_several_nodes(start, port, launcher):
+    def variables(number):
+        bound = {"JAX_COORDINATOR_PORT": port, "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.2:{port}"}
+        if launcher == "ompi":
+            world = {"SIZE": 2, "RANK": number, "LOCAL_SIZE": 1, "LOCAL_RANK": 0}
+            found = {f"OMPI_COMM_WORLD_{key}": value for key, value in world.items()}
+            found["OMPI_MCA_orte_hnp_uri"] = "4096.0;tcp://127.0.0.2,127.0.0.3:9"
+        else:
+            step = {"JOB_ID": 81, "NTASKS": 2, "PROCID": number, "LOCALID": 0, "STEP_ID": 1, "PTY_PORT": 7}
+            step |= {"STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 2, "STEP_NODELIST": "127.0.0.[2-3]"}
+            found = {f"SLURM_{key}": value for key, value in step.items()}
+        return {key: str(value) for key, value in (bound | found).items()}
+
+    text = """
+import os
+os.environ["SLURM_TASK_PID"] = str(os.getpid())
+jaxfit.hosts.join_hosts()
+print(exchange.gather(np.array(number)), jax.config.values["jax_cuda_visible_devices"])
+"""
+    processes = [start(number, "-c", PROGRAM + text, **variables(number)) for number in range(2)]
+    assert list(map(finish, processes)) == [(0, "[0 1] all\n", "")] * 2
+
+
+@pytest.mark.processes
+def test_processes_that_see_the_same_gpus_split_them(start):
+    text = """
+from jaxfit.parallel import gpus
+gpus.visible_gpus = lambda: list("abcd")
+jax.config.update("jax_platforms", "cuda")
+jax.devices = lambda: None
+jaxfit.hosts.join_hosts(*place)
+print(*(jax.config.values[name] for name in ("jax_platforms", "jax_cuda_visible_devices")))
+"""
+    assert run_program(start, text) == [(0, "cuda,cpu 0,1\n", ""), (0, "cuda,cpu 2,3\n", "")]
+
+
+@pytest.mark.processes
+def test_a_proxy_is_not_used_between_processes_and_stays_set_for_downloads(start):
+    names = ["grpc_proxy", "https_proxy", "http_proxy", "GRPC_PROXY", "HTTPS_PROXY", "HTTP_PROXY"]
+    text = f"import os\nprint(exchange.gather(np.array(number)), {{os.environ[name] for name in {names}}})"
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        address = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        environment = dict.fromkeys(names, address) | {"no_proxy": "", "no_grpc_proxy": ""}
+        assert run_program(start, JOIN + text, **environment) == [(0, f"[0 1] { ({address}) }\n", "")] * 2
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):  # nobody has called
+            proxy.accept()
+
+
 @pytest.mark.processes
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_peer_ends_the_other(start, victim):
-    processes = [start(number, "-c", EXCHANGING) for number in range(2)]
+    processes = [start(number, "-c", PROGRAM + JOIN + EXCHANGING) for number in range(2)]
     assert [process.stdout.readline() for process in processes] == ["joined\n"] * 2
-    addresses = {link.laddr.ip for p in processes for link in psutil.Process(p.pid).net_connections("tcp")}
-    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+    assert local_addresses(processes) == {"127.0.0.1"}
     processes[victim].kill()
     status, _, errors = finish(processes[1 - victim])
     assert status != 0
     # JAX may be the first to miss its coordinator, and then has the last word.
-    assert f"process {victim} died" in errors or (victim == 0 and "coordination" in errors.lower())
+    assert "another process died" in errors or (victim == 0 and "coordination" in errors.lower())
 
 
 @pytest.mark.processes
-def test_a_peer_with_bad_input_ends_the_other_with_its_reason(inputs, start):
-    processes = [start(0, *fit_words(*inputs)), start(1, *fit_words("absent.mrc", inputs[1]))]
-    first, second = map(finish, processes)
-    assert (first[0], second[0]) == (1, 2)
-    assert first[2].splitlines()[-1].startswith("jaxfit: process 1 failed: ")
-    assert "absent.mrc" in first[2]
+def test_a_frozen_peer_ends_the_other_by_its_heartbeat(start):
+    text = PROGRAM + "cluster.SILENCE_SECONDS = 6\n" + JOIN + EXCHANGING
+    processes = [start(number, "-c", text) for number in range(2)]
+    assert [process.stdout.readline() for process in processes] == ["joined\n"] * 2
+    processes[1].send_signal(signal.SIGSTOP)
+    status, _, errors = finish(processes[0])
+    assert status != 0
+    assert "heartbeat" in errors
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("culprit", [0, 1])
+def test_a_peer_with_bad_input_ends_the_other_with_its_reason(inputs, start, culprit):
+    bad, good = start(culprit, *fit_words("absent.mrc", inputs[1])), start(1 - culprit, *fit_words(*inputs))
+    (bad_status, _, reason), (good_status, _, errors) = finish(bad), finish(good)
+    assert (bad_status, good_status) == (2, 1)
+    assert "absent.mrc" in reason
+    assert errors == reason.replace("jaxfit: ", f"jaxfit: process {culprit} failed: ")
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("begin", "other"),
+    [(JOIN, "time.sleep(9999)"), (JOIN, "pass"), (OWN_START + "runtime.configure()\n", "exchange.gather(0)")],
+    ids=["busy", "finished", "started by the program"],
+)
+def test_an_error_in_a_program_ends_its_peer_with_the_reason(start, begin, other):
+    text = f"watch.GRACE_SECONDS = 0.5\n{begin}if number == 0:\n    raise KeyError('lost')\n{other}"
+    first, second = run_program(start, text)
+    assert (first[0], second[0]) == (1, 1)
+    assert second[2].splitlines()[-1].endswith("process 0 failed: KeyError: 'lost'")
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("signalled", [(0, 1), (1,)], ids=["all", "the second"])
+def test_sigterm_saves_the_state_of_a_job(inputs, start, tmp_path, signalled):
+    words = [*fit_words(*inputs), "--engine=fft", "--angle=4", "--batch-size=1"]
+    # The command itself, which says when it has state, and saves none until it is interrupted.
+    text = """
+from jaxfit import cli
+from jaxfit.cli.terminal import TerminalMonitor
+TerminalMonitor.advance = lambda _, what, done, total: done == 128 and print("working", flush=True)
+raise SystemExit(cli.main())
+"""
+    processes = [start(number, "-c", text, *words[2:], JAXFIT_SAVE_SECONDS="9999") for number in range(2)]
+    assert "working\n" in processes[0].stdout
+    assert not has_state(tmp_path / "0/out")
+    for number in signalled:
+        processes[number].terminate()
+    for status, _, errors in map(finish, processes):
+        assert (status, errors.splitlines()[-1]) == (143, "jaxfit: interrupted")
+    assert has_state(tmp_path / "0/out")
 
 
 @pytest.mark.processes
@@ -140,139 +342,24 @@ def test_a_peer_that_never_comes_is_an_error(inputs, start, number, words):
 
 
 @pytest.mark.processes
-def test_a_busy_process_ends_without_waiting_for_its_next_exchange(start):
-    script = """
-import socket, threading
-from jaxfit.parallel import peers
-peers.GRACE_SECONDS = 0.01
-own, other = socket.socketpair()
-peers.Peers(0, {1: own})
-other.close()
-threading.Event().wait()
-"""
-    status, _, errors = finish(start(0, "-c", script))
-    assert status == 1
-    assert errors.startswith("jaxfit: process 1 died")
-
-
-def test_four_peers_exchange_more_than_a_socket_buffers():
-    port, messages = free_port(), [bytes([number]) * number * 3_000_000 for number in range(4)]
-
-    def take_part(number):
-        links, abouts = meet(Place("127.0.0.1", port, 4, number), f"about {number}", HANG_SECONDS)
-        peers = Peers(number, links)
-        parts = peers.exchange(messages[number])
-        peers.leave(lambda: [link.close() for link in links.values()])
-        return abouts, parts == messages
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(take_part, range(4))) == [([f"about {i}" for i in range(4)], True)] * 4
-
-
-def test_processes_that_disagree_on_their_number_are_all_told():
-    port = free_port()
-    with ThreadPoolExecutor(2) as pool:
-        calls = [pool.submit(meet, Place("127.0.0.1", port, 2 + i, i), None, HANG_SECONDS) for i in range(2)]
-    for call in calls:
-        with pytest.raises(PeerError, match="disagree"):
-            call.result()
-
-
-@pytest.mark.parametrize(
-    ("environment", "expected"),
-    [
-        (SRUN, ("127.0.0.2", 4, 3)),
-        (SRUN | {"SLURM_STEP_NUM_NODES": "1"}, ("127.0.0.1", 4, 3)),
-        (MPIRUN | {"OMPI_COMM_WORLD_LOCAL_SIZE": "6"}, ("127.0.0.1", 6, 5)),
-        (SRUN | MPIRUN | {"OMPI_MCA_orte_hnp_uri": "1.0;tcp://127.0.0.4,127.0.0.5:9"}, ("127.0.0.4", 6, 5)),
-        (MPIRUN | {"OMPI_MCA_orte_hnp_uri": "1.0;tcp6://[::1]:9"}, ("::1", 6, 5)),
-        (MPIRUN | {"SLURM_JOB_NODELIST": "127.0.0.[6,8]"}, ("127.0.0.6", 6, 5)),
-    ],
-)
-def test_launchers_are_detected(environment, expected):
-    place = find_place(None, None, None, environment)
-    assert (place.host, place.processes, place.process_id) == expected
-    assert find_place("127.0.0.9:7", None, None, environment) == ("127.0.0.9", 7, *expected[1:])
-    assert find_place(None, 1, None, environment) is None
-
-
-@pytest.mark.parametrize(
-    "environment",
-    [
-        {},
-        {key: value for key, value in SRUN.items() if "STEP" not in key},  # a batch script
-        SRUN | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"},
-        SRUN | {"SLURM_STEP_ID": "4294967290"},  # the shell of salloc
-        SRUN | {"SLURM_PTY_PORT": "7"},
-        SRUN | {"OMPI_COMM_WORLD_SIZE": "1", "OMPI_COMM_WORLD_RANK": "0"},
-    ],
-)
-def test_one_process_in_an_allocation_works_alone(environment):
-    assert find_place(None, None, None, environment) is None
-
-
-def test_the_tasks_of_a_step_share_a_port_that_the_next_step_does_not():
-    changes = ({}, {"SLURM_PROCID": "0"}, {"SLURM_STEP_ID": "1"})
-    own, peer, later = (find_place(None, None, None, SRUN | change).port for change in changes)
-    assert own == peer != later
-    assert first_node("127.0.[0-1].[07,09-12],127.0.0.1") == "127.0.0.07"
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ("127.0.0.1:7", None, None, {}),
-        (None, None, 1, {}),
-        ("127.0.0.1", 2, 0, {}),
-        ("127.0.0.1:70000", 2, 0, {}),
-        ("127.0.0.1:7", 2, 2, {}),
-        (None, None, None, MPIRUN),
-        (None, None, None, SRUN | {"SLURM_PROCID": "x"}),
-    ],
-)
-def test_an_incomplete_or_impossible_place_is_refused(arguments):
-    with pytest.raises(InputError):
-        find_place(*arguments)
-
-
-@pytest.mark.parametrize(
-    ("seen", "expected"),
-    [
-        (["abcd", "efgh"], [[0, 1, 2, 3]] * 2),  # one process a node
-        (["ab", "cd", "ab", "cd"], [[0], [0], [1], [1]]),  # one a GPU, dealt round the nodes
-        (["abcd", "abcd"], [[0, 1], [2, 3]]),
-        (["a", "b"], [[0], [0]]),  # bound by Slurm
-        (["ab", "ab", "ab"], [[0], [1], [0]]),
-        (["", ""], [[], []]),
-    ],
-)
-def test_each_process_takes_its_own_gpus(seen, expected):
-    assert [own_gpus(seen, number) for number in range(len(seen))] == expected
+def test_sigterm_ends_the_wait_for_a_peer(inputs, start, port):
+    process = start(0, *fit_words(*inputs))
+    while port not in addresses.listening_ports("127.0.0.1") and process.poll() is None:
+        time.sleep(0.05)
+    process.terminate()
+    assert finish(process) == (143, "", "jaxfit: interrupted\n")
 
 
 @pytest.mark.processes
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_the_scaling_study_leaves_out_what_the_machine_cannot_give(tmp_path):
-    words = ["experiment=scaling", "counts=9999", "engines=fft", "rotations.fft=16", "residues=40"]
-    assert run.main([*words, "least_seconds=0.001", f"output={tmp_path}"]) == 0
-    with (tmp_path / "scaling_summary.csv").open() as file:
-        rows = [(row["count"], row["speed_up"], row["left_out"][:10]) for row in csv.DictReader(file)]
-    assert rows == [("1", "1.0", ""), ("9999", "", "needs 9999")] * 2
+def test_a_port_in_use_is_refused(inputs, start, port):
+    with socket.create_server(("127.0.0.1", port)):
+        status, _, errors = finish(start(0, *fit_words(*inputs)))
+    assert (status, errors) == (2, f"jaxfit: port {port} is in use; choose another --coordinator\n")
 
 
-def test_second_hardware_threads_are_used_last(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
-    assert cores_by_preference(tmp_path) == ([0, 1, 2, 3], None)
-    for core, siblings in enumerate(["0-1", "0-1", "2-3", "2-3"]):
-        (folder := tmp_path / f"cpu{core}/topology").mkdir(parents=True)
-        (folder / "thread_siblings_list").write_text(siblings)
-    assert cores_by_preference(tmp_path) == ([0, 2, 1, 3], 2)
-
-
-def test_the_scaling_figure_holds_the_highest_point_of_either_panel():
-    same = {"engine": "fft", "rotations": 16, "cpu_seconds": 6, "sent_mb": 0, "mean_score": 0.5}
-    times = [("none", 1, 6), ("devices", 2, 4), ("processes", 2, 2)]
-    figure = Figure()
-    summary = report([same | {"spread": s, "count": n, "seconds": t} for s, n, t in times], figure)
-    assert [row["efficiency"] for row in summary] == [1, 0.75, 1, 1.5]
-    assert figure.axes[1].get_ylim()[1] > 3
+@pytest.mark.processes
+def test_processes_that_disagree_on_their_number_are_all_told(inputs, start):
+    processes = [start(number, *fit_words(*inputs), processes=2 + number) for number in range(2)]
+    for status, _, errors in map(finish, processes):
+        assert status in (1, 2)
+        assert "disagree on their number" in errors
