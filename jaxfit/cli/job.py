@@ -55,7 +55,9 @@ def run_job(
             _command=args.command,
             _map_path=_viewable_path(args, density),
         )
-    except KeyboardInterrupt:
+    except InputError:  # the same command would only be refused again
+        raise
+    except BaseException:  # an interrupt may arrive as another error, or a peer may have died
         if monitor.save():
             monitor.say("The work so far is saved: the same command goes on from there.")
         raise
