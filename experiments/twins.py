@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("twins.csv"))
     parser.add_argument("--sides", type=int, nargs="+", default=[64, 128, 256, 400])
     args = parser.parse_args()
-    table, twins.LARGE = Table(args.output), 2**62  # so that the twins stay in NumPy
+    table, twins.JAX_FROM = Table(args.output), {}  # so that the twins stay in NumPy
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAXFIT_CACHE_DIR"] = cache
         runtime.configure()

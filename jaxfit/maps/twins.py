@@ -1,8 +1,9 @@
 """Operations of `jaxfit.ops` for NumPy arrays that are used once, as in preparing a map.
 
-A fit meets dozens of shapes, each once or twice. For a small array, tracing the JAX function takes
-longer than NumPy takes to finish, so the twin runs the same formula in NumPy. A large array goes to the
-JAX function. experiments/twins.py measures both, and tests/maps/test_twins.py holds them together.
+A fit meets dozens of shapes, each once or twice. For most, tracing the JAX function takes longer than
+NumPy takes to finish, so the twin runs the same formula in NumPy. An array goes to the JAX function from
+the size at which that is quicker. experiments/twins.py measures this, and tests/maps/test_twins.py holds
+the two together.
 """
 
 import math
@@ -14,9 +15,16 @@ import numpy as np
 
 from jaxfit import ops
 from jaxfit.ops import filters, spreading
-from jaxfit.parallel import blas, devices
+from jaxfit.parallel import blas, devices, internals
 
-LARGE = 2**24  # voxels or points, from which JAX repays its tracing
+# For each operation and platform, the voxels or points from which JAX is quicker; otherwise it never is.
+JAX_FROM = {
+    ("blur", "gpu"): 400**3,
+    ("resample", "gpu"): 400**3,
+    ("laplacian", "gpu"): 256**3,
+    ("interpolate", "gpu"): 128**3,
+    ("interpolate", "cpu"): 128**3,
+}
 THREADED_VOXELS = 2**23  # from which several BLAS threads repay their start
 SLAB_VOXELS = 2**18  # what stays in a CPU's cache
 
@@ -25,14 +33,14 @@ def blur(values_zyx: np.ndarray, sigma_voxels: float) -> np.ndarray:
     """`ops.blur`."""
     if sigma_voxels <= filters.NO_BLUR_VOXELS:
         return values_zyx
-    if values_zyx.size >= LARGE:
+    if _jax_is_quicker("blur", values_zyx.size):
         return _by_jax(ops.blur, values_zyx, sigma_voxels=sigma_voxels)
     return transform_axes(values_zyx, filters.gaussian_matrices(np, values_zyx.shape, sigma_voxels))
 
 
 def laplacian(values_zyx: np.ndarray) -> np.ndarray:
     """`ops.laplacian`."""
-    if values_zyx.size >= LARGE:
+    if _jax_is_quicker("laplacian", values_zyx.size):
         return _by_jax(ops.laplacian, values_zyx)
     result, depth = np.empty_like(values_zyx), max(4, SLAB_VOXELS // values_zyx[0].size)
     for start in range(0, len(result), depth):
@@ -50,7 +58,7 @@ def resample(
     sigma_voxels: float = 0.0,
 ) -> np.ndarray:
     """`ops.resample`."""
-    if max(values_zyx.size, math.prod(shape_zyx)) >= LARGE:
+    if _jax_is_quicker("resample", max(values_zyx.size, math.prod(shape_zyx))):
         grid = {"step_voxels": step_voxels, "first_zyx": first_zyx, "sigma_voxels": sigma_voxels}
         return _by_jax(ops.resample, values_zyx, shape_zyx=shape_zyx, **grid)
     matrices = [
@@ -92,7 +100,7 @@ def density(
 
 def interpolate(values_zyx: np.ndarray, index_zyx: np.ndarray) -> np.ndarray:
     """`ops.interpolate`, but with the indices along the first axis: (3, ...)."""
-    if index_zyx[0].size >= LARGE:
+    if _jax_is_quicker("interpolate", index_zyx[0].size):
         return _by_jax(ops.interpolate, values_zyx, index_zyx=np.moveaxis(index_zyx, 0, -1))
     bordered = np.pad(values_zyx, 1)
     corner, fractions = 0, []
@@ -113,6 +121,12 @@ def transform_axes(values_zyx: np.ndarray, matrices: Sequence[np.ndarray]) -> np
         return filters.transform_axes(values_zyx, matrices)
     with blas.one_thread():
         return filters.transform_axes(values_zyx, matrices)
+
+
+def _jax_is_quicker(operation: str, size: int) -> bool:
+    """Never if its devices have yet to start, which takes longer than any of these operations."""
+    started = internals.backends_have_started()
+    return started and size >= JAX_FROM.get((operation, jax.default_backend()), math.inf)
 
 
 def _by_jax(

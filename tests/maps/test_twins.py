@@ -26,7 +26,7 @@ def test_a_large_array_goes_to_jax_and_gets_the_same(name, monkeypatch):
     monkeypatch.setattr(ops, name, lambda *args, **named: calls.append(name) or operation(*args, **named))
     by_numpy = getattr(twins, name)(*ARGUMENTS[name])
     assert not calls
-    monkeypatch.setattr(twins, "LARGE", 1)
+    monkeypatch.setattr(twins, "JAX_FROM", {(name, jax.default_backend()): 1})
     by_jax = getattr(twins, name)(*ARGUMENTS[name])
     assert calls == [name]
     assert by_jax.dtype == by_numpy.dtype == np.float32
