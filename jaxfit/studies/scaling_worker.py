@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -15,6 +16,9 @@ import psutil
 
 from jaxfit.parallel import cluster, exchange, runtime
 from jaxfit.search import engines
+from jaxfit.search.problem import Problem
+
+WARMING_POSITIONS = 4096  # enough to fill a whole batch on each of eight devices
 
 
 def main(searches_path: str, coordinator: str, processes: int, process_id: int, cores: list[int]) -> None:
@@ -26,8 +30,10 @@ def main(searches_path: str, coordinator: str, processes: int, process_id: int, 
     _pin(anywhere)  # all groups warm up at once
     searches = pickle.loads(Path(searches_path).read_bytes())
 
-    def timed(engine: str) -> dict[str, float]:
+    def timed(engine: str, *, warming: bool = False) -> dict[str, float]:
         problem, rotations, settings = searches[engine]
+        if warming and engine == "lowrank":
+            problem = _thinned(problem)
         exchange.gather(np.zeros(1))  # start together
         start, cpu_start, sent = time.perf_counter(), time.process_time(), exchange.bytes_sent()
         with jax.enable_x64(settings.precision == "double"):
@@ -42,11 +48,19 @@ def main(searches_path: str, coordinator: str, processes: int, process_id: int, 
         }
 
     for engine in searches:
-        timed(engine)
+        timed(engine, warming=True)
     _pin(cores)
     print("{}", flush=True)
     for line in sys.stdin:
         print(json.dumps(timed(line.strip())), flush=True)
+
+
+def _thinned(problem: Problem) -> Problem:
+    """Fewer positions. The low-rank engine takes them in batches, so it compiles the same programs."""
+    allowed_zyx = np.zeros_like(problem.allowed_zyx)
+    step = max(1, problem.position_count // WARMING_POSITIONS)
+    allowed_zyx.flat[np.flatnonzero(problem.allowed_zyx)[::step]] = True
+    return replace(problem, allowed_zyx=allowed_zyx)
 
 
 def _pin(cores: Sequence[int]) -> None:

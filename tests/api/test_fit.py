@@ -47,6 +47,7 @@ def test_the_score_map_overlays_the_input(plain):
     assert np.linalg.norm(planted.CENTRES_XYZ - peak_xyz, axis=1).min() < 1.5 * plain.score_map.voxel_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "limit"),
     [
@@ -74,8 +75,10 @@ def test_a_rigid_move_of_the_model_changes_nothing(plain, rotation_vector, shift
         assert planted.rmsd(a, b) < 0.02
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_every_form_of_the_map_gives_the_same_fit(form, tmp_path, recwarn):
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["mode_0", "anisotropic", "skewed", "nan_voxels", "masked", "tight_box"])
+def test_forms_that_change_the_values_give_the_same_fit(form, tmp_path, recwarn):
+    """tests/io/test_maps.py shows that every form gives the same array in the same place."""
     assert max(planted.errors(placed(fit(FORMS[form](planted.density(), tmp_path))))) < 0.45
 
 

@@ -197,6 +197,7 @@ def test_help_imports_neither_jax_nor_numpy():
     assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in run.stderr.splitlines()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["lowrank", "fft"])
 def test_four_devices_give_the_result_of_one_even_with_no_usable_cache(engine, words, tmp_path):
     words += ["--engine", engine, "--angle", "31", "--no-report"]  # 387 rotations do not divide by four

@@ -64,6 +64,7 @@ def test_the_command_places_what_is_there_and_leaves_out_what_is_not(tmp_path, c
         assert planted.rmsd(xyz, planted.placed(planted.model(seed), seed)) < 0.4
 
 
+@pytest.mark.slow
 def test_symmetry_is_found_and_used():
     true_xyz, density = ring()
     result = jaxfit.assemble(
@@ -76,6 +77,7 @@ def test_symmetry_is_found_and_used():
     assert max(min(planted.rmsd(xyz, true) for xyz in moved) for true in true_xyz) < 0.4
 
 
+@pytest.mark.slow
 def test_a_symmetry_that_the_map_lacks_scores_low():
     assert find_symmetry(make_target(ring()[1], planted.RESOLUTION), "D4").correlation < 0.5
 

@@ -131,6 +131,7 @@ def test_the_command_writes_what_biopython_reads(planted, result, tmp_path, caps
     assert not (tmp_path / "out" / "logo_2.png").exists()
 
 
+@pytest.mark.slow
 def test_the_number_of_devices_changes_nothing(planted, result, tmp_path):
     (tmp_path / "in.fa").write_text(fasta(planted[0]))
     count = 3 if jax.device_count() == 1 else 1

@@ -212,6 +212,7 @@ def test_a_score_section_peaks_at_a_true_centre():
     assert min(np.hypot(*(float(top[k]) - float(row[k]) for k in ("u_A", "v_A"))) for row in centres) < 4
 
 
+@pytest.mark.slow
 def test_eight_bit_weights_err_a_little_and_move_no_pose():
     words = ["experiment=texture_fidelity", *RING, "resolution=12", "sizes=16", "repeats=1"]
     assert run.main([*words, "output=out"]) == 0
@@ -223,6 +224,7 @@ def test_eight_bit_weights_err_a_little_and_move_no_pose():
     assert float(search["pose_change_A"]) < 0.2
 
 
+@pytest.mark.slow
 def test_groel_finds_its_reference_in_a_map_of_another_frame():
     model = model_from_structure(synthetic_chaperonin(100))
     model.structure.write_pdb("whole.pdb")
@@ -233,6 +235,7 @@ def test_groel_finds_its_reference_in_a_map_of_another_frame():
     assert float(refined["rmsd_A"]) < 2
 
 
+@pytest.mark.slow
 def test_throughput_states_the_rotations_that_it_timed():
     words = ["experiment=throughput", "stand_in_residues=100", "simulated.box=32", "simulated.voxel=8"]
     words += ["voxel=8", "sizes=32", "precisions=single", "engines=fft", "scores=ncc-laplacian"]
