@@ -60,7 +60,10 @@ def correlate(
         for size, side in zip(shape, template.shape, strict=True)
     ]
     box = jnp.pad(values / jnp.sqrt(jnp.where(variance > 0, variance, 1)), borders)
-    sums = partial(sums_by_fft, map_spectra(box, channels=score.channels), shape_zyx=shape)
+    spectra = map_spectra(box, channels=score.channels)
+    sums: Callable[[Array, int], Array] = partial(sums_by_fft, spectra, shape_zyx=shape)
+    if not callable(score.compare):  # which may take its sums inside a vmap or a loop of its own
+        sums = _in_turn(sums, after=spectra.real)
     return score_everywhere(score, template * (mask > 0), mask, sums)
 
 
@@ -89,3 +92,18 @@ def score_everywhere(
         return sums(taps.reshape(template_zyx.shape).astype(template_zyx.dtype), channel)
 
     return score.of_sums(template_zyx.ravel(), mask_zyx.ravel(), sum_with_map)
+
+
+def _in_turn(sums: Callable[[Array, int], Array], *, after: Array) -> Callable[[Array, int], Array]:
+    """`sums`, with each call made to wait for the one before by adding zero times its result.
+
+    On a CPU, XLA can deadlock once as many FFTs run at a time as there are cores. The engines turn the
+    FFTs' threads off instead, but a function that others compile cannot.
+    """
+
+    def waiting(taps_zyx: Array, channel: int) -> Array:
+        nonlocal after
+        after = sums(taps_zyx + 0 * after.ravel()[0].astype(taps_zyx.dtype), channel)
+        return after
+
+    return waiting

@@ -1,5 +1,6 @@
 """The operations against SciPy, NumPy and closed forms."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -122,3 +123,22 @@ def test_a_map_is_a_pytree_with_a_gradient_by_its_voxel_size_and_origin():
     assert (value, slope.voxel_size, slope.origin_xyz, slope.name) == (2.5, -1.25, (-0.5, 0, 0), "ramp")
     both = jax.tree.map(lambda *leaves: np.stack(leaves), density, replace(density, voxel_size=2.5))
     assert jax.jit(jax.vmap(value_at_a_point))(both).tolist() == [2.5, 2]
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.grad], ids=["value", "gradient"])
+def test_no_two_ffts_of_a_correlation_can_run_at_once(transform):
+    """On two cores, XLA would deadlock."""
+    arrays = [rng.random(shape, np.float32) for shape in ((6, 6, 6), (3, 3, 3), (3, 3, 3))]
+    lowered = jax.jit(transform(lambda arrays: ops.correlate(*arrays).sum())).lower(arrays)
+    ffts, ffts_before = [], {}
+    for line in lowered.compile().as_text().split("ENTRY")[1].splitlines():
+        if found := re.match(r"\s+(?:ROOT )?(%\S+) = (.*)", line):
+            name, rest = found.groups()
+            ffts_before[name] = set().union(
+                *(ffts_before.get(used, ()) for used in re.findall(r"%[\w.-]+", rest))
+            )
+            if " fft(" in rest:
+                assert ffts_before[name] == set(ffts)
+                ffts.append(name)
+                ffts_before[name].add(name)
+    assert len(ffts) >= 6
