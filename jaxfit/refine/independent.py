@@ -14,14 +14,13 @@ from jaxfit.maps.target import FilteredMap, Target
 from jaxfit.maps.template import Template, make_template
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
-from jaxfit.ops.scores import Score
-from jaxfit.ops.sizes import pad_to
+from jaxfit.ops.scores import PAPER_SCORES, Score
 from jaxfit.parallel import devices, sharding
 from jaxfit.refine.climber import climber
 from jaxfit.refine.footprint import FINE_POINTS, Footprint, make_footprint, score_pose
-from jaxfit.refine.fused import CHUNK, fused_score
+from jaxfit.refine.fused import Taps, make_taps, scores_and_slopes
 from jaxfit.refine.moves import RigidPoses, about_centres
-from jaxfit.refine.optimise import run_optimiser
+from jaxfit.refine.optimise import loss_and_slope, run_optimiser
 from jaxfit.refine.packed_map import USUAL_VOXELS, PackedMap, pack_map
 from jaxfit.refine.powell import refine_by_powell
 from jaxfit.refine.rungs import refinement_voxel
@@ -37,7 +36,7 @@ FINEST = slice(-1, None)  # of the rungs
 class Effort(NamedTuple):
     """What is spent on each pose at each rung."""
 
-    points: int  # of the footprint; a multiple of `CHUNK`
+    points: int  # of the footprint; a multiple of `fused.CHUNK`
     steps: int
 
 
@@ -92,8 +91,8 @@ class Ladder:
 
 class _Task(NamedTuple):
     density: PackedMap
-    footprint: Footprint
-    chunks: np.int32  # of the footprint that are not padding
+    footprint: Footprint | Taps  # the latter for CC and NCC, whose gradient is fused
+    whitening: np.ndarray
     steps: np.int32
 
 
@@ -102,17 +101,15 @@ def _refine_each(
 ) -> Poses:
     if settings.refine == "powell" and steps:
         return refine_by_powell(settings.scorer, density, footprint, poses)
-    chunks = np.int32(len(footprint.mask) // CHUNK)
-    if not callable(settings.scorer.compare):  # the fused score skips the padding
-        points_xyz, template, mask, whitening = footprint
-        padded = (pad_to(array, FINE_POINTS, axis=array.ndim - 1) for array in (points_xyz, template, mask))
-        footprint = Footprint._make((*padded, whitening))
+    own = callable(settings.scorer.compare)
+    points = footprint if own else make_taps(footprint, normalised=settings.normalised)
     found = sharding.map_items(
         _refine_batch,
-        _Task(density, footprint, chunks, np.int32(steps)),
+        _Task(density, points, footprint.whitening, np.int32(steps)),
         (poses.rotations.astype(settings.dtype), poses.centres_xyz.astype(settings.dtype)),
         batch_size=devices.share_of(GPU_ROUND) if devices.on_gpu() else CPU_BATCH,
-        score=settings.scorer,
+        # All filters are applied by now, so scores that differ only in those share a program.
+        score=settings.scorer if own else PAPER_SCORES["ncc" if settings.normalised else "cc"],
     )
     rotations, centres_xyz, scores = (array.astype(float) for array in found)
     # One Newton step towards the nearest rotation removes the rounding of single precision.
@@ -121,16 +118,22 @@ def _refine_each(
 
 def _refine_batch(task: _Task, poses: tuple[jax.Array, jax.Array], *, score: Score) -> tuple[jax.Array, ...]:
     """On one device, from rotations and centres to better ones and their scores."""
-    if callable(score.compare):
-        score_of: Callable[..., jax.Array] = partial(score_pose, score, task.density, task.footprint)
+    density, footprint, whitening, steps = task
+    if isinstance(footprint, Taps):
+        measure = partial(_fused_misfits, density, footprint, whitening, score)
     else:
-        chunks = jnp.asarray(task.chunks)
-        score_of = fused_score(task.density, task.footprint, chunks, normalised=score.compare == "ncc")
-
-    def misfits(poses: RigidPoses) -> jax.Array:
-        return -jax.vmap(score_of)(poses.rotations, poses.centres_xyz)
-
+        score_of = jax.vmap(partial(score_pose, score, density, footprint))
+        measure = partial(loss_and_slope, lambda poses: -score_of(poses.rotations, poses.centres_xyz))
     count = len(poses[0])
-    start = about_centres(*poses, jnp.broadcast_to(task.footprint.whitening, (count, 6, 6)))
-    best, losses = run_optimiser(misfits, start, climber(), task.steps, losses=(count,))
+    start = about_centres(*poses, jnp.broadcast_to(whitening, (count, 6, 6)))
+    best, losses = run_optimiser(measure, start, climber(), steps, losses=(count,))
     return best.rotations, best.centres_xyz, -losses
+
+
+def _fused_misfits(
+    density: PackedMap, taps: Taps, whitening: np.ndarray, score: Score, poses: RigidPoses
+) -> tuple[jax.Array, jax.Array]:
+    scores, slopes = scores_and_slopes(
+        density, taps, poses.rotations, poses.centres_xyz, normalised=score.compare == "ncc"
+    )
+    return -scores, -jnp.matmul(slopes, whitening, precision="highest")

@@ -44,7 +44,7 @@ class RigidPoses:
 
     def no_step(self) -> Float[Array, "bodies 6"]:
         """The step that moves nothing."""
-        return jnp.zeros(self.step_bases.shape[:2], self.rotations.dtype)
+        return jnp.zeros(self.step_bases.shape[:2], jnp.result_type(self.rotations))
 
     def moved(self, step: Float[Array, "bodies 6"]) -> "RigidPoses":
         """The poses after a step.

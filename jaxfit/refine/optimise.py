@@ -52,11 +52,21 @@ def minimise(
             raise InputError(
                 f"the terms add up to an array of shape {total.shape}; make each return a scalar"
             )
-        return total
+        return total.astype(jnp.result_type(*jax.tree.leaves(start)))
 
-    if optimiser is None:
-        return run_optimiser(loss_of, start, optax.lbfgs(), steps, patience=PATIENCE)
-    return run_optimiser(loss_of, start, optimiser, steps)
+    patience = PATIENCE if optimiser is None else None
+    measure = partial(loss_and_slope, loss_of)
+    return run_optimiser(
+        measure, start, optimiser or optax.lbfgs(), steps, loss_of=loss_of, patience=patience
+    )
+
+
+def loss_and_slope(loss_of: Callable[[Any], Array], parameters: Any) -> tuple[Array, Any]:
+    """The loss, and its derivative by a step from the parameters."""
+    loss, pull_back = jax.vjp(
+        lambda step: loss_of(moves.moved(parameters, step, for_slope=True)), moves.no_step(parameters)
+    )
+    return loss, pull_back(jnp.ones_like(loss))[0]
 
 
 class _State(NamedTuple):
@@ -67,28 +77,25 @@ class _State(NamedTuple):
 
 
 def run_optimiser(
-    loss_of: Callable[[Any], Array],
+    measure: Callable[[Any], tuple[Array, Any]],
     start: Any,
     optimiser: optax.GradientTransformation,
     steps: Any,
     *,
+    loss_of: Any = None,
     losses: tuple[int, ...] = (),
     patience: int | None = None,
 ) -> Minimum:
-    """The loop of `minimise`.
+    """The loop of `minimise`. `measure` gives what `loss_and_slope` does; a line search needs `loss_of` too.
 
     With `losses=(n,)` it solves n independent problems, which lie along the first axis of the loss and of
     every parameter. A vmap of the whole loop would do the same, but takes twice as long to trace.
     """
     stepper, dtype = optax.with_extra_args_support(optimiser), jnp.result_type(*jax.tree.leaves(start))
 
-    def loss_after(parameters: Any, step: Any, *, for_slope: bool = False) -> Array:
-        return loss_of(moves.moved(parameters, step, for_slope=for_slope)).astype(dtype)
-
     def advance(state: _State) -> _State:
         parameters, coordinates, memory, best = state
-        loss, pull_back = jax.vjp(partial(loss_after, parameters, for_slope=True), moves.no_step(parameters))
-        (slope,) = pull_back(jnp.ones_like(loss))
+        loss, slope = measure(parameters)
         best = _where(loss < best.loss, Minimum(parameters, loss), best)
         step, memory = stepper.update(
             slope,
@@ -97,7 +104,7 @@ def run_optimiser(
             # For optimisers with a line search.
             value=loss,
             grad=slope,
-            value_fn=lambda tried: loss_after(parameters, optax.tree.sub(tried, coordinates)),
+            value_fn=lambda tried: loss_of(moves.moved(parameters, optax.tree.sub(tried, coordinates))),
         )
         return _State(moves.moved(parameters, step), optax.tree.add(coordinates, step), memory, best)
 

@@ -11,7 +11,7 @@ import jaxfit
 from jaxfit import refine
 from jaxfit.maps.target import make_target
 from jaxfit.refine.footprint import score_pose
-from jaxfit.refine.fused import CHUNK, fused_score
+from jaxfit.refine.fused import CHUNK, make_taps, scores_and_slopes
 from jaxfit.refine.independent import Ladder
 from jaxfit.refine.moves import about_centres
 from jaxfit.refine.packed_map import pack_map
@@ -32,20 +32,17 @@ def test_the_fused_gradient_is_that_of_jax_grad(score):
     footprint = ladder.footprint(planted.RESOLUTION, 2 * CHUNK)
     rotation, centre_xyz = jaxfit.ops.rotations(60)[7], planted.CENTRES_XYZ[0] + 1.3
 
-    @jax.jit
-    def both(density, footprint):
-        pose = about_centres(rotation[None], centre_xyz[None], np.eye(6)[None])
-
-        def after(score_of, step):
-            moved = pose.moved(step)
-            return 3 * score_of(moved.rotations[0], moved.centres_xyz[0])
-
-        fused = fused_score(density, footprint, 2, normalised=settings.normalised)
-        plain = partial(score_pose, settings.scorer, density, footprint)
-        return [jax.value_and_grad(partial(after, score_of))(pose.no_step()) for score_of in (fused, plain)]
+    def after(density, footprint, step):
+        moved = pose.moved(step)
+        return score_pose(settings.scorer, density, footprint, moved.rotations[0], moved.centres_xyz[0])
 
     with jax.enable_x64():
-        (fused_value, fused_slope), (value, slope) = jax.device_get(both(density, footprint))
+        pose = about_centres(rotation[None], centre_xyz[None], np.eye(6)[None])
+        taps = make_taps(footprint, normalised=settings.normalised)
+        fused = jax.jit(partial(scores_and_slopes, normalised=settings.normalised))
+        (fused_value,), fused_slope = jax.device_get(fused(density, taps, pose.rotations, pose.centres_xyz))
+        plain = jax.jit(jax.value_and_grad(after, argnums=2))
+        value, slope = jax.device_get(plain(density, footprint, np.zeros((1, 6))))
     assert abs(slope).min() > 1e-4
     assert fused_value == pytest.approx(value, rel=1e-10)
     np.testing.assert_allclose(fused_slope, slope, rtol=1e-8)
