@@ -66,6 +66,7 @@ def test_other_methods_find_them_too(options, limit):
 
 @settings(max_examples=3, deadline=None, derandomize=True, database=None)
 @given(st.tuples(*[st.floats(-3, 3)] * 3), st.tuples(*[st.floats(-900, 900)] * 3))
+@pytest.mark.slow
 def test_a_rigid_move_of_the_model_changes_nothing(plain, rotation_vector, shift_xyz):
     moved = replace(
         planted.model(),
@@ -87,6 +88,7 @@ def cut(density, first_zyx, last_zyx):
     return replace(density, values_zyx=values, origin_xyz=tuple(density.to_xyz(np.array(first_zyx))))
 
 
+@pytest.mark.slow
 def test_boxes_cut_tight_or_through_the_molecule():
     index_zyx = planted.density().to_index_zyx(
         np.concatenate([planted.placed(planted.model(), copy) for copy in range(2)])
@@ -109,6 +111,7 @@ def test_a_hard_mask_through_the_neighbours_hardly_lowers_the_score():
     assert after > 0.9 * before
 
 
+@pytest.mark.slow
 def test_a_map_zeroed_below_a_contour():
     values = planted.density().values_zyx
     assert (
@@ -117,6 +120,7 @@ def test_a_map_zeroed_below_a_contour():
     )
 
 
+@pytest.mark.slow
 def test_a_filament_that_runs_out_of_the_box():
     atoms, step_xyz = planted.placed(planted.model(), 0), np.array([27.0, 0, 0])
     copies = [atoms + n * step_xyz for n in range(-3, 6)]
@@ -139,6 +143,7 @@ def test_scale_and_offset_of_the_density_change_nothing(plain, scale, offset):
     assert result.solutions[0].score == pytest.approx(plain.solutions[0].score, abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_map_as_the_search_object(tmp_path):
     result = fit(model=jaxfit.simulate(planted.model(), planted.RESOLUTION))
     assert max(planted.errors([s.move(planted.model().positions_xyz) for s in result.solutions])) < 0.7
@@ -161,6 +166,7 @@ def test_a_fixed_model_or_a_mask_leaves_only_the_other_copy():
         assert planted.errors(placed(result)[:1])[1] < 0.6
 
 
+@pytest.mark.slow
 def test_the_mirrored_map_is_noticed_and_the_model_is_never_mirrored(tmp_path):
     result = fit(replace(planted.density(), values_zyx=planted.density().values_zyx[::-1]), hand="both")
     assert result.hand == "mirrored"

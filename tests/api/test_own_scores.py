@@ -18,6 +18,7 @@ def fit(score, **options):
     return jaxfit.fit(planted.density(), planted.model(), planted.RESOLUTION, score=score, **options)
 
 
+@pytest.mark.slow
 def test_a_filter_keeps_the_fast_engine_and_is_named_in_the_folder(tmp_path):
     result = fit(own_scores.filtered)
     assert result.details["search"]["engine"] == "lowrank"

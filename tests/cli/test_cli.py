@@ -162,6 +162,7 @@ def test_refusals_are_one_line_and_come_before_any_search(arguments, cause, tmp_
     assert {path.name for path in tmp_path.iterdir()} == {"map.mrc", "model.pdb"}
 
 
+@pytest.mark.slow
 def test_inverted_contrast_is_named_and_can_be_undone(words, tmp_path, capsys):
     jaxfit.write_map(replace(planted.density(), values_zyx=-planted.density().values_zyx), words[1])
     assert main([*words, "-d", str(tmp_path / "as-it-is"), "--no-report"]) == 0
@@ -218,7 +219,9 @@ def test_four_devices_give_the_result_of_one_even_with_no_usable_cache(engine, w
     np.testing.assert_allclose(one, four, atol=1e-4)
 
 
-@pytest.mark.parametrize(("stop", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("stop", "status"), [pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow), (signal.SIGTERM, 143)]
+)
 def test_a_killed_search_resumes_to_the_same_result(stop, status, words, tmp_path, capsys):
     words += ["--engine", "fft", "--angle", "25", "--batch-size", "1", "--no-report"]
     with subprocess.Popen([*COMMAND, *words], env=os.environ | {"JAXFIT_SAVE_SECONDS": "0"}) as process:

@@ -61,6 +61,7 @@ def claiming(edge):
     return struct.pack("<3i", edge, edge, edge) + mrc_bytes(np.ones((2, 2, 2)))[12:]
 
 
+@pytest.mark.slow
 def test_huge_inputs_are_refused_in_little_memory(tmp_path):
     zeros, blanks = (gzip.compress(byte * 2**23) for byte in (b"\0", b" "))
     cases = {

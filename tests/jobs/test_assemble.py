@@ -45,6 +45,7 @@ def test_the_command_places_what_is_there_and_leaves_out_what_is_not(tmp_path, c
                 "10",
                 f"{tmp_path}/0.pdb:2",
                 str(tmp_path / "1.pdb"),
+                "--candidates=32",
                 "-d",
                 str(tmp_path / "out"),
             ]
@@ -82,6 +83,7 @@ def test_a_symmetry_that_the_map_lacks_scores_low():
     assert find_symmetry(make_target(ring()[1], planted.RESOLUTION), "D4").correlation < 0.5
 
 
+@pytest.mark.slow
 def test_joint_refinement_pulls_bodies_home_and_out_of_each_other():
     true_xyz, density = ring()
     body, settings = make_body(planted.model().positions_xyz, planted.model().masses), Settings()
@@ -112,6 +114,7 @@ def test_the_best_set_is_not_the_greedy_one():
     assert best_set([middle, left, right], [1]) == [middle]
 
 
+@pytest.mark.slow
 def test_what_is_fixed_is_kept_and_not_placed_again(tmp_path):
     built = replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0))
     result = jaxfit.assemble(

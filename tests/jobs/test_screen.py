@@ -41,6 +41,7 @@ def test_the_right_model_ranks_first_and_a_bad_file_is_listed(library, tmp_path)
     assert "bad.pdb" in (tmp_path / "out/skipped.csv").read_text()
 
 
+@pytest.mark.slow
 def test_an_interrupted_screen_fits_only_what_is_left_or_has_changed(library, tmp_path, monkeypatch):
     fitted, fit_body = [], screen.fit_body
 

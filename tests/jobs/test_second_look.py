@@ -12,6 +12,7 @@ from jaxfit.settings import Settings
 
 
 @pytest.mark.parametrize(("engine", "searches"), [("lowrank", 2), ("fft", 1)])
+@pytest.mark.slow
 def test_a_finer_search_is_budgeted_at_the_cost_of_the_engine_that_ran(engine, searches, monkeypatch):
     target, settings = make_target(planted.density(), planted.RESOLUTION / 2), Settings(candidates=32)
     first = fit._fit_with(target, body(), fit.make_plan(target, body(), settings), settings, Monitor())

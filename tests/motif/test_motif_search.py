@@ -144,6 +144,7 @@ def test_the_number_of_devices_changes_nothing(planted, result, tmp_path):
     assert (tmp_path / "out" / "motifs.meme").read_text() == meme_text(result)
 
 
+@pytest.mark.slow
 def test_protein_with_one_site_each_skips_short_sequences_and_runs_out_of_room():
     rng, word = np.random.default_rng(3), "WHCMYFKDEP"
     sequences = {f"p{i}": insert(random_text(rng, 16, PROTEIN), word, i) for i in range(6)}
@@ -155,6 +156,7 @@ def test_protein_with_one_site_each_skips_short_sequences_and_runs_out_of_room()
     assert "skipped 2 sequence(s)" in messages and "room for only 1" in messages
 
 
+@pytest.mark.slow
 def test_a_site_is_found_at_the_end_of_one_long_sequence():
     rng = np.random.default_rng(4)
     sequences = {f"s{i}": insert(random_text(rng, 40), FIRST, 3 * i) for i in range(6)}

@@ -36,9 +36,9 @@ def test_five_degrees_give_the_papers_count_and_cover_all_rotations(kind, radius
 def test_rotation_from_vector_agrees_with_scipy_and_has_a_gradient(vector):
     vector = jnp.array(vector, jnp.float32)
     np.testing.assert_allclose(
-        rotation_from_vector(vector), Rotation.from_rotvec(np.array(vector)).as_matrix(), atol=1e-6
+        jax.jit(rotation_from_vector)(vector), Rotation.from_rotvec(np.array(vector)).as_matrix(), atol=1e-6
     )
-    assert np.isfinite(jax.jacrev(rotation_from_vector)(vector)).all()
+    assert np.isfinite(jax.jit(jax.jacrev(rotation_from_vector))(vector)).all()
 
 
 def test_trilinear_rotation_agrees_with_scipy():

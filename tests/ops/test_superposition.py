@@ -78,6 +78,7 @@ def test_single_precision_keeps_a_small_rmsd_far_from_the_origin():
     assert rmsd(a, b) == pytest.approx(least_rmsd(a, b), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_match_finite_differences():
     with jax.enable_x64():
         function = jax.jit(kabsch)
@@ -87,6 +88,7 @@ def test_gradients_match_finite_differences():
         check_grads(lambda *args: function(*args)[:2], (*map(jnp.asarray, CASES["cube"]), jnp.ones(8)), 1)
 
 
+@pytest.mark.slow
 def test_gradients_of_degenerate_sets_are_finite_and_bounded():
     a, b = np.stack(list(CASES.values()), 1)
     gradients = jax.jit(jax.vmap(jax.grad(rmsd)))(a, b)
@@ -208,6 +210,7 @@ def test_models_that_cannot_be_paired_are_refused(models, command):
     assert "--atoms all" in command(a, b)[2]
 
 
+@pytest.mark.slow
 def test_the_speed_study_checks_what_it_times(tmp_path):
     words = ["experiment=rmsd_speed", "points=64", "pairs=3", "least_seconds=0.001", f"output={tmp_path}"]
     assert run.main(words) == 0

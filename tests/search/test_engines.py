@@ -50,6 +50,7 @@ def test_each_score_equals_a_direct_sum(engine, changes):
     ("engine", "tolerance"),
     [("fft", 1e-10), pytest.param("lowrank", 1e-10, marks=pytest.mark.slow), ("pruned", 2e-3)],
 )
+@pytest.mark.slow
 def test_double_precision(engine, tolerance):
     assert_scores_are_true(engine, replace(COARSE, precision="double"), tolerance)
 
@@ -106,6 +107,7 @@ def test_the_fast_engines_find_the_peaks_of_the_reference_on_finer_grids(setting
     assert_peaks_are_those_of_the_reference(problem, icosahedral_rotations(20.0)[::step], settings, 8)
 
 
+@pytest.mark.slow
 def test_pruned_loses_little_with_the_frequencies_that_it_drops():
     assert_scores_are_true("pruned", OVERSAMPLED, 0.005)
 

@@ -176,6 +176,7 @@ def test_noise_is_seeded_and_has_the_stated_snr():
     assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.03
 
 
+@pytest.mark.slow
 def test_noise_lowers_the_score():
     assert run.main([*SWEEP[1:], "experiment=recA_noise", "snrs=[1000,2]", "output=out"]) == 0
     clear, noisy = (float(row["best_score"]) for row in table("out/recA_noise.csv", stage="refined"))

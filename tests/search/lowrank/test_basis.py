@@ -14,6 +14,7 @@ from jaxfit.search.lowrank.expansion import expand, filters_on_shells, map_respo
 from jaxfit.settings import Settings
 
 
+@pytest.mark.slow
 def test_ranks_follow_the_tolerance_and_the_error_follows_the_ranks():
     problem = dense_problem(COARSE)
     loose, tight = make_bases(problem, 0.1), make_bases(problem, 0.01)

@@ -10,6 +10,7 @@ from jaxfit.search.lowrank import exact, exact_kernel
 
 
 @pytest.mark.parametrize("score", ["cc", "ncc", pytest.param("ncc-laplacian", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_rescoring_kernel_equals_a_direct_sum_when_interpreted(score, monkeypatch):
     pytest.importorskip(
         "jax.experimental.pallas.triton", reason="this JAX has no Triton backend; XLA is used"
