@@ -24,7 +24,7 @@ def listening_ports(host: str | None) -> set[int]:
 
 
 def own_address(coordinator_port: int) -> str | None:
-    """The address by which this process talks to the coordinator, and so one that the others can reach.
+    """The address by which this process talks to the coordinator.
 
     Process 0 also talks to itself, so an address on the network is preferred to loopback.
     """
@@ -36,6 +36,15 @@ def own_address(coordinator_port: int) -> str | None:
         return None
     own = {_plain(near.ip) for near, far in ends if coordinator_port in (near.port, far.port)}
     return min(sorted(own), key=is_loopback, default=None)
+
+
+def reachable(own: str | None, *, of_first_process: str | None) -> str | None:
+    """The address at which the others can reach this process, from two results of `own_address`.
+
+    Debian resolves a host's own name to loopback. A process that talks to the coordinator that way is on
+    the host of process 0, whose address the other hosts have reached.
+    """
+    return of_first_process if is_loopback(own) and of_first_process else own
 
 
 def _plain(address: str) -> str:

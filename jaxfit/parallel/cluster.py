@@ -21,7 +21,8 @@ def join_hosts(
 ) -> None:
     """Join the job that the arguments, Slurm or Open MPI describe, if any. Comes before any use of JAX.
 
-    If jax.distributed has been started already, that job stands.
+    If jax.distributed has been started already, that job stands, and the numbers must agree with it.
+    In a job, all processes must make the same calls of jaxfit with the same inputs, and share their work.
 
     Args:
         coordinator: HOST:PORT, on which process 0 listens.
@@ -42,7 +43,8 @@ def join_hosts(
     _share_out_gpus(place)
     if (platforms := jax.config.values["jax_platforms"]) and "cpu" not in platforms.split(","):
         jax.config.update("jax_platforms", f"{platforms},cpu")  # results travel between CPU devices
-    address = addresses.own_address(place.port)
+    own = addresses.own_address(place.port)
+    address = addresses.reachable(own, of_first_process=watch.current().meet("address", own)[0])
     if address and jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
         internals.bind_cpu_collectives(address)
     jax.devices()  # needs every process, so it is done while all are at the same point
@@ -66,6 +68,7 @@ def _connect(place: Place, seconds: float) -> None:
             cluster_detection_method=place.detection,
             coordinator_bind_address=place.coordinator if addresses.is_loopback(place.host) else None,
             initialization_timeout=watch.NEVER_SECONDS,
+            shutdown_timeout_seconds=watch.NEVER_SECONDS,  # process 0 may work on long after the others
             heartbeat_timeout_seconds=SILENCE_SECONDS,
         )
 

@@ -85,6 +85,11 @@ def run_as_command(work: Callable[[], int], on_interrupt: Callable[[int], int]) 
     return command.status
 
 
+def is_command() -> bool:
+    """Whether this process is one of jaxfit's commands, and not a program that uses the library."""
+    return _command is not None
+
+
 def status_of_interrupt(interrupt: KeyboardInterrupt) -> int:
     """Those that jaxfit raises carry the number of their signal."""
     number = next(iter(interrupt.args), None)

@@ -14,6 +14,7 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from jaxfit.errors import InputError
@@ -95,7 +96,7 @@ def _slurm(environment: Mapping[str, str]) -> _Launch | None:
     if "SLURM_STEP_NUM_TASKS" not in environment:
         return None
     step = _number(environment, "SLURM_STEP_ID")
-    if not 0 <= step < SLURM_SPECIAL_STEPS or _typed_into_slurm_shell(environment):
+    if not 0 <= step < SLURM_SPECIAL_STEPS or _only_inherits_the_step(environment):
         return None
     launch = _Launch(
         _number(environment, "SLURM_STEP_NUM_TASKS"),
@@ -111,17 +112,23 @@ def _slurm(environment: Mapping[str, str]) -> _Launch | None:
     return launch._replace(host=first_node(nodes))
 
 
-def _typed_into_slurm_shell(environment: Mapping[str, str]) -> bool:
-    """Whether this process was started from the shell of `srun --pty`, whose other tasks do not run it.
+def _only_inherits_the_step(environment: Mapping[str, str]) -> bool:
+    """Whether this process has the variables of a step whose other tasks do not run it.
 
-    SLURM_PTY_PORT alone does not tell, because a step that is started from that shell inherits it. But
-    `--pty` gives a terminal to task 0 only, and the tasks of the inner step have none.
+    That holds for a command that is typed into the shell of `srun --pty`, and for a batch script that was
+    submitted from there. SLURM_PTY_PORT alone does not tell, because a step that is started from that
+    shell inherits it too. But `--pty` gives a terminal to task 0 only, and the tasks of the inner step
+    have none; and Slurm's daemon for a batch script calls itself `slurmstepd: [JOB.batch]`.
     """
     if "SLURM_PTY_PORT" not in environment or _number(environment, "SLURM_PROCID") != 0:
         return False
     import psutil
 
     task_pid = _number(environment, "SLURM_TASK_PID") if "SLURM_TASK_PID" in environment else None
+    with suppress(psutil.Error, ValueError):  # the system may hide the processes of other users
+        daemon = psutil.Process(task_pid).parent()
+        if daemon and re.match(r"slurmstepd: \[\d+\.batch", " ".join(daemon.cmdline())):
+            return True
     if task_pid == os.getpid():  # srun ran this very command, and so it did for every task
         return False
     try:

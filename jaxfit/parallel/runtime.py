@@ -7,7 +7,7 @@ from functools import cache
 from jaxfit.parallel import ending, watch
 from jaxfit.parallel.cache import cache_dir
 
-CACHE_BYTES = 2 << 30
+CACHE_BYTES = 2 << 30  # room for thousands of programs, and little of a home folder's quota
 MOST_CPU_DEVICES = 16  # each holds a copy of the map; beyond this, XLA's own threads use the cores
 
 

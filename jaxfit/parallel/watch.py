@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from jaxfit.errors import InputError, PeerError
 from jaxfit.parallel import internals
-from jaxfit.parallel.ending import SIGNALLED, exit_now, status_of_interrupt, wait_at_exit
+from jaxfit.parallel.ending import SIGNALLED, exit_now, is_command, status_of_interrupt, wait_at_exit
 
 LOOK_SECONDS = 0.1  # between readings of the notes: prompt to a user, and no load on the coordinator
 GRACE_SECONDS = 10.0  # for a process to reach its next exchange and end in order, once another has failed
@@ -124,8 +124,9 @@ class Watch:
     def _look_out(self) -> None:
         while not self._leaving.wait(LOOK_SECONDS) and self._read_notes():
             failure = self._failure()
-            # An interrupt does not hurry this process, which may yet have state to save.
-            if failure and failure.status <= SIGNALLED and not self._leaving.wait(GRACE_SECONDS):
+            # An interrupt does not hurry process 0, which may yet have state to save.
+            hurried = failure and (failure.status <= SIGNALLED or self.process_id > 0)
+            if hurried and not self._leaving.wait(GRACE_SECONDS):
                 self._leave(from_lookout=True)
 
     def _keep_deadline(self) -> None:
@@ -166,7 +167,11 @@ class Watch:
         """The status to end with, once all have ended well or one has not."""
         # Before the first exchange the others may never have used jaxfit, and would then leave no note.
         expected = self.processes - 1 if self.exchanges else 0
+        # Nor does a program that shuts jax.distributed down itself. It waits at JAX's barrier for this one.
+        deadline = time.monotonic() + (NEVER_SECONDS if is_command() else LEAVE_SECONDS)
         while self._read_notes() and not self._failure() and len(self._notes) < expected:
+            if time.monotonic() > deadline:
+                break
             time.sleep(LOOK_SECONDS)
         if not (failure := self._failure()):
             return 0

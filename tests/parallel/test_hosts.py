@@ -143,6 +143,19 @@ def test_the_table_of_connections_shows_ports_in_use_and_the_own_address():
             assert addresses.own_address(port) == "127.0.0.1"
 
 
+@pytest.mark.parametrize(
+    ("own", "first", "expected"),
+    [
+        ("127.0.0.1", "192.0.2.1", "192.0.2.1"),
+        ("192.0.2.2", "192.0.2.1", "192.0.2.2"),
+        ("127.0.0.1", "127.0.0.1", "127.0.0.1"),
+        ("127.0.0.1", None, "127.0.0.1"),
+    ],
+)
+def test_a_second_process_on_the_first_host_listens_where_other_hosts_reach_it(own, first, expected):
+    assert addresses.reachable(own, of_first_process=first) == expected
+
+
 @pytest.mark.processes
 def test_three_processes_exchange_arrays_of_any_type_and_size_bit_for_bit(start):
     text = """
@@ -310,6 +323,19 @@ def test_an_error_in_a_program_ends_its_peer_with_the_reason(start, begin, other
     first, second = run_program(start, text)
     assert (first[0], second[0]) == (1, 1)
     assert second[2].splitlines()[-1].endswith("process 0 failed: KeyError: 'lost'")
+
+
+@pytest.mark.processes
+def test_an_interrupt_of_the_first_process_ends_a_busy_peer_cleanly(start):
+    text = f"watch.GRACE_SECONDS = 0.5\n{JOIN}if number == 0:\n    raise KeyboardInterrupt\ntime.sleep(9999)"
+    assert run_program(start, text)[1] == (130, "", "jaxfit: interrupted\n")
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("then", ["jax.distributed.shutdown()", "time.sleep(4)"])
+def test_the_first_process_may_shut_down_by_itself_or_work_on(start, then):
+    text = f"watch.LEAVE_SECONDS = 1\n{JOIN}exchange.gather(0)\nif number == 0:\n    {then}"
+    assert run_program(start, text) == [(0, "", "")] * 2
 
 
 @pytest.mark.processes

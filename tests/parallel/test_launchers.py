@@ -89,6 +89,16 @@ def test_a_command_typed_into_the_shell_of_srun_pty_works_alone(task):
     assert find_place(None, None, None, in_slurm_shell(0, task(terminal=True))) is None
 
 
+@pytest.mark.parametrize(("step", "alone"), [("batch", True), ("0", False)])
+def test_a_batch_script_submitted_from_that_shell_works_alone(step, alone):
+    """A shell stands in for Slurm's daemon, under the title that it has. Its child is the task."""
+    words = [f"slurmstepd: [82.{step}]", "-c", "exec 3<&0; cat <&3 & echo $!; wait"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(words, executable="/bin/sh", **pipes) as daemon:
+        place = find_place(None, None, None, in_slurm_shell(0, int(daemon.stdout.readline())))
+    assert (place is None) == alone
+
+
 @pytest.mark.parametrize("process_id", [0, 3])
 def test_a_step_started_from_that_shell_is_one_job(task, process_id):
     for task_pid in (os.getpid(), task(terminal=False)):  # srun runs the command, or a script that runs it

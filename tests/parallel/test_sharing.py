@@ -13,7 +13,7 @@ from jaxfit.parallel.sharding import deal
 
 # Notes how many real items each device got, in every round of every kernel.
 WATCHED = """
-import json, planted, jaxfit
+import json, planted, jaxfit, numpy as np
 from jaxfit.parallel import devices, sharding
 
 devices.on_gpu = lambda: True  # it is the GPUs' large batches that could leave devices idle
@@ -34,7 +34,8 @@ sharding.deal, sharding._pmapped = noting_deal, noting_pmapped
 density, model = planted.density(), planted.model()
 jaxfit.fit(density, model, planted.RESOLUTION, angle=30)
 jaxfit.fit(density, model, planted.RESOLUTION, angle=45, engine="fft", refine="none")
-bodies = jaxfit.assemble(density, [(model, 2)], planted.RESOLUTION, candidates=32).bodies
+twice = jaxfit.DensityMap(np.tile(density.values_zyx, (2, 1, 1)), density.voxel_size, density.origin_xyz)
+bodies = jaxfit.assemble(twice, [(model, 4)], planted.RESOLUTION, candidates=32).bodies
 print(json.dumps([shares, planted.errors([body.solution.move(model.positions_xyz) for body in bodies])]))
 """
 
@@ -56,8 +57,7 @@ def test_every_stage_gives_each_device_real_work():
     run = subprocess.run([sys.executable, "-c", WATCHED], env=environment, stdout=subprocess.PIPE, check=True)
     shares, errors = json.loads(run.stdout)
     assert max(errors) < 0.4
-    (joint,) = shares.pop("_refine_together")
-    assert sorted(joint) == [0, 0, 1, 1]  # there are only two bodies
+    assert shares.pop("_refine_together") == [[1, 1, 1, 1]]
     assert set(shares) == {"_winners_at", "_score_groups", "_rivals_at", "_best_of_round", "_refine_batch"}
     for rounds in shares.values():
         assert min(rounds[0]) > 0
