@@ -52,7 +52,7 @@ class Settings:
             if not (isinstance(count, Integral) and int(count) > 0) and (name, count) != ("batch_size", None):
                 raise InputError(f"{name} is {count!r}; give a whole number of 1 or more")
         if self.voxel is not None:
-            require_positive("voxel", self.voxel, "Å")
+            object.__setattr__(self, "voxel", require_positive("voxel", self.voxel, "Å"))
         if self.angle is not None and not (isinstance(self.angle, Real) and 1 <= self.angle <= 90):
             raise InputError(f"angle is {self.angle!r}; give a step between 1 and 90 degrees")
         if self.score not in CHOICES["score"] and callable(self.scorer.compare):
@@ -99,9 +99,12 @@ class Settings:
         return "float64" if self.precision == "double" else "float32"
 
 
-def require_positive(name: str, value: object, unit: str) -> None:
+def require_positive(name: str, value: Any, unit: str) -> Any:
+    """The number, as one of Python's if it came as an array of one, as a refinement returns it."""
+    value = value.item() if getattr(value, "shape", None) == () and not isinstance(value, Real) else value
     if not (isinstance(value, Real) and math.isfinite(value) and float(value) > 0):
         raise InputError(f"{name} is {value!r}; give a positive number, in {unit}")
+    return value
 
 
 def _imported(path: str) -> Any:

@@ -28,11 +28,11 @@ def test_the_docstring_describes_each_argument(name):
 
 def test_the_manual_names_each_public_name():
     docs = Path(__file__).parents[1] / "docs"
-    text = "".join(
-        (docs / page).read_text(encoding="utf-8") for page in ("python.md", "research.md", "motif.md")
-    )
+    text = "".join((docs / page).read_text(encoding="utf-8") for page in ("python.md", "research.md"))
+    entries = " ".join(re.findall(r"^\| ([^|]+) \|", text, re.MULTILINE))  # the first column of the tables
+    entries += (docs / "motif.md").read_text(encoding="utf-8")
     names = [name for module in MODULES for name in module.__all__]
-    assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
+    assert [name for name in names if not re.search(rf"[`.]{name}[`(.]", entries)] == []
 
 
 def test_import_jaxfit_is_enough_to_reach_every_documented_path():

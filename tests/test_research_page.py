@@ -17,7 +17,7 @@ def test_the_examples_print_what_the_page_shows(tmp_path):
     program, commands, shown = [], [], []
     page = (ROOT / "docs/research.md").read_text(encoding="utf-8")
     for language, text in re.findall(r"^```(\w+)\n(.*?)^```$", page, re.MULTILINE | re.DOTALL):
-        if named := re.match(r"# (\S+\.(?:py|yaml))\n", text):
+        if named := re.search(r"^# (\S+\.(?:py|yaml))$", text, re.MULTILINE):
             (tmp_path / named[1]).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / named[1]).write_text(text, encoding="utf-8")
         else:

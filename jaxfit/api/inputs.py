@@ -88,7 +88,7 @@ def load_search_object(
 def load_scene(
     map: MapSource, resolution: float, mask: MapSource | None = None, fixed: ModelSource | None = None
 ) -> Scene:
-    require_positive("the resolution", resolution, "Å")
+    resolution = require_positive("the resolution", resolution, "Å")
     density = load_map(map)
     warnings = density.warnings + _check_resolution(density, resolution)
     region = None if mask is None else read_mask(mask)

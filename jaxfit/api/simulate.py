@@ -32,12 +32,11 @@ def simulate(
         chains: Use only these chains of the model.
         min_plddt: Leave residues below this pLDDT out.
     """
-    require_positive("the resolution", resolution, "Å")
+    resolution = require_positive("the resolution", resolution, "Å")
     if voxel_size is not None and like is not None:
         raise InputError("the map given as --like has a voxel size of its own; leave one of the two out")
     atoms = load_model(model, chains, min_plddt)
-    grid = resolution / 4 if voxel_size is None else voxel_size
-    require_positive("the voxel size", grid, "Å")
+    grid = require_positive("the voxel size", resolution / 4 if voxel_size is None else voxel_size, "Å")
     box = None if like is None else read_mask(like)
     announce(_monitor or Monitor(), atoms.warnings + (require_inside(atoms, box) if box else ()))
     return simulate_density(atoms.positions_xyz, atoms.masses, resolution, box or grid)

@@ -54,8 +54,12 @@ def read_mask(source: str | PathLike[str] | DensityMap, *, voxel_size: float | N
     if not isinstance(source, DensityMap):
         return _read(source, voxel_size, weights)
     check_shape(np.shape(source.values_zyx)[::-1], source.name)
-    _checked_voxel_size(source.voxel_size, f"The voxel size of {source.name}")
-    return dataclasses.replace(source, values_zyx=weights(source.values_zyx, source.name)[0])
+    return dataclasses.replace(
+        source,
+        values_zyx=weights(source.values_zyx, source.name)[0],
+        voxel_size=_checked_voxel_size(source.voxel_size, f"The voxel size of {source.name}"),
+        origin_xyz=_checked_origin(source.origin_xyz, source.name),
+    )
 
 
 def _read(

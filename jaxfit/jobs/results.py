@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Real
 
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
@@ -22,7 +23,12 @@ class Solution:
     share_inside: float  # of the atoms, above the map's contour level
     verdict: str  # "confident", "ambiguous" or "unreliable"
 
-    def move(self, positions_xyz: np.ndarray) -> np.ndarray:
+    def move(self, positions_xyz: Real[np.ndarray, "*points 3"]) -> Float[np.ndarray, "*points 3"]:
+        """Where points of the input lie under this placement.
+
+        Args:
+            positions_xyz: In Å and in the input's frame, such as the model's `positions_xyz`.
+        """
         return positions_xyz @ self.rotation.T + self.translation_xyz
 
 

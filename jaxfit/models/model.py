@@ -63,7 +63,7 @@ def make_model(
         masses: In Da, as the verdicts assume. A point of mass 0 is moved but does not shape the template.
         name: What messages and tables call the model.
     """
-    positions_xyz, masses = _checked_arrays(positions_xyz, masses, name)
+    positions_xyz, masses = (array.copy() for array in _checked_arrays(positions_xyz, masses, name))
     structure, chain, residue, atom = gemmi.Structure(), gemmi.Chain("A"), gemmi.Residue(), gemmi.Atom()
     residue.name, residue.het_flag, atom.name, atom.element = "UNK", "A", "CA", gemmi.Element("C")
     for number, xyz in enumerate(positions_xyz.tolist(), 1):

@@ -21,6 +21,8 @@ Triple: TypeAlias = Real[ArrayLike, "3"] | Sequence[Number]
 
 def as_floats(values: Any) -> Array:
     """A JAX array of single or double precision."""
+    if hasattr(values, "values_zyx"):
+        raise InputError("a map was given in place of an array; give its values_zyx")
     array = jnp.asarray(values)
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
@@ -30,6 +32,20 @@ def as_volume(values_zyx: Any, name: str) -> Array:
     if volume.ndim != 3:
         raise InputError(f"{name} has shape {volume.shape}; give a 3-D array, or use jax.vmap for several")
     return volume
+
+
+def require_shape(values: Any, shape: tuple[int, ...], name: str) -> None:
+    """For a number or a few. One of another shape would be broadcast into nonsense, or fail far away."""
+    if (found := jnp.shape(jnp.asarray(values))) != shape:
+        wanted = f"the shape {shape}" if shape else "one number"
+        raise InputError(f"{name} has shape {found}; give {wanted}, or use jax.vmap for several")
+
+
+def as_shape(shape_zyx: Any) -> tuple[int, ...]:
+    sides = np.asarray(shape_zyx)
+    if sides.shape != (3,) or sides.dtype.kind not in "iu" or sides.min() < 1:
+        raise InputError(f"the shape is {sides.tolist()}; give three whole numbers of 1 or more")
+    return tuple(sides.tolist())
 
 
 def namespace_of(*values: Any) -> ModuleType:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Real
 
-from jaxfit.ops.arrays import AnyArray, Number, Triple, as_volume
+from jaxfit.ops.arrays import AnyArray, Number, Triple, as_shape, as_volume, require_shape
 
 SIGMA_PER_RESOLUTION = 1 / (2 * np.sqrt(3))  # per-axis Gaussian width, as in Situs and the paper
 FACE, EDGE, CENTRE = 0.625, 0.1875, -6.0  # the paper's 19-point stencil
@@ -27,8 +27,10 @@ def blur(volume_zyx: Real[ArrayLike, "z y x"], sigma_voxels: Number) -> Float[Ar
     Args:
         volume_zyx: What to blur.
         sigma_voxels: The standard deviation along each axis. A resolution R is a σ of R / (2√3).
+            Zero or less leaves the volume as it is.
     """
     volume = as_volume(volume_zyx, "the volume")
+    require_shape(sigma_voxels, (), "sigma")
     sigma = jnp.maximum(sigma_voxels, NO_BLUR_VOXELS).astype(volume.dtype)
     with jax.default_matmul_precision("highest"):
         return transform_axes(volume, gaussian_matrices(jnp, volume.shape, sigma))
@@ -63,7 +65,9 @@ def resample(
         sigma_voxels: A Gaussian blur to apply on the way, in old voxels.
     """
     volume, matrices = as_volume(volume_zyx, "the volume"), []
-    for axis, (size, count) in enumerate(zip(volume.shape, shape_zyx, strict=True)):
+    require_shape(0 if step_voxels is None else step_voxels, (), "the step")
+    require_shape(sigma_voxels, (), "sigma")
+    for axis, (size, count) in enumerate(zip(volume.shape, as_shape(shape_zyx), strict=True)):
         step = size / count if step_voxels is None else step_voxels
         first = (size - 1 - (count - 1) * step) / 2 if first_zyx is None else jnp.asarray(first_zyx)[axis]
         series = cosine_series(jnp, size, step, sigma_voxels)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from jaxfit.errors import InputError
-from jaxfit.ops.arrays import as_floats, as_volume
+from jaxfit.ops.arrays import as_floats, as_volume, require_shape
 from jaxfit.ops.sizes import round_up
 from jaxfit.ops.turns import apply_matrix
 
@@ -51,8 +51,7 @@ def rotate(volume_zyx: Real[ArrayLike, "z y x"], rotation: Real[ArrayLike, "3 3"
         rotation: Density at the offset x, y, z from the middle goes to `rotation @ (x, y, z)`.
     """
     volume, matrix = as_volume(volume_zyx, "the volume"), as_floats(rotation)
-    if matrix.shape != (3, 3):
-        raise InputError(f"the rotation has shape {matrix.shape}; give (3, 3), or use jax.vmap for several")
+    require_shape(matrix, (3, 3), "the rotation")
     offsets_zyx = box_offsets(volume.shape, jnp).astype(matrix.dtype)
     return rotate_packed(_bordered(volume), matrix, offsets_zyx).reshape(volume.shape)
 

@@ -7,6 +7,7 @@ A score reads the map only through such sums. So one function serves the search,
 correlation and has a value at every position, and the refinement, where it is a dot product.
 """
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -51,8 +52,8 @@ class Score:
             `sum_with_map(taps, channel=0)` is the sum over those points of `taps` times a channel of the
             map. Higher must be better, and a perfect fit should score about 1. Only the `fft` engine
             can search with a function.
-        map_filter: A JAX function `(volume_zyx, voxel_size, resolution) -> volume_zyx`, which is applied
-            to the map once for each resolution.
+        map_filter: A function `(volume_zyx, voxel_size, resolution) -> volume_zyx`, which is applied to
+            the map once for each resolution. It is traced only if you trace `ops.correlate`.
         template_filter: The same for the template, before it is turned. It should be isotropic.
         channels: Elementwise functions of the map that `compare` may ask for; by default, T and T².
     """
@@ -69,6 +70,14 @@ class Score:
             raise InputError(f"compare is {self.compare!r}; give 'ncc', 'cc' or a function")
         if not callable(self.compare) and self.channels != Score.channels:
             raise InputError(f"{self.compare} has no use for other channels; give a function as compare")
+        for chosen in filter(None, (self.map_filter, self.template_filter)):
+            try:
+                inspect.signature(chosen).bind("volume_zyx", "voxel_size", "resolution")
+            except TypeError:
+                raise InputError(
+                    f"a filter of {self.name} takes the wrong arguments; "
+                    "give a function of (volume_zyx, voxel_size, resolution)"
+                ) from None
 
     def __str__(self) -> str:
         return self.name

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Real
 
 from jaxfit.errors import InputError
-from jaxfit.ops.arrays import Number, Triple, as_floats
+from jaxfit.ops.arrays import Number, Triple, as_floats, as_shape, require_shape
 from jaxfit.ops.filters import NO_BLUR_VOXELS, SIGMA_PER_RESOLUTION, blur
 
 SPREAD_VARIANCE = 1 / 6  # voxels², on average, of sharing a point among the corners of its cell
@@ -30,9 +30,9 @@ def density(
     changes by a step where the atom passes from one cell of the grid to the next.
 
     Args:
-        positions_xyz: The atoms, in Å. Those more than a voxel outside the box are left out.
+        positions_xyz: The atoms, in Å. Those more than a voxel outside the box, or at NaN, are left out.
         masses: Their weights, usually in Da.
-        resolution: In Å.
+        resolution: In Å. Below about two voxels the sharing is all the blur, and the slope by this vanishes.
         shape_zyx: The shape of the volume.
         voxel_size: The edge of a voxel, in Å.
         origin_xyz: The centre of the first voxel, in Å.
@@ -43,7 +43,10 @@ def density(
             f"the positions have shape {positions.shape} and the masses {masses.shape}; "
             "give (atoms, 3) and (atoms,)"
         )
-    bordered_shape = tuple(size + 2 for size in shape_zyx)
+    require_shape(resolution, (), "the resolution")
+    require_shape(voxel_size, (), "the voxel size")
+    require_shape(origin_xyz, (3,), "the origin")
+    bordered_shape = tuple(size + 2 for size in as_shape(shape_zyx))
     index_zyx = ((positions - jnp.asarray(origin_xyz)) / voxel_size)[:, ::-1] + 1
     corners = cell_corners(jnp, index_zyx, masses, voxel_size, bordered_shape)
     spread = jnp.zeros(np.prod(bordered_shape), corners.shares.dtype).at[corners.voxels].add(corners.shares)

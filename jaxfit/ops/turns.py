@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxfit.ops.arrays import Triple, as_floats
+from jaxfit.ops.arrays import Triple, as_floats, require_shape
 
 
 def rotation_from_vector(vector_xyz: Triple) -> Float[Array, "3 3"]:
@@ -15,6 +15,7 @@ def rotation_from_vector(vector_xyz: Triple) -> Float[Array, "3 3"]:
         vector_xyz: The axis, times the angle in radians.
     """
     vector = as_floats(vector_xyz)
+    require_shape(vector, (3,), "the rotation vector")
     angle_sq = jnp.sum(vector**2)
     small = angle_sq < 1e-6
     angle = jnp.sqrt(jnp.where(small, 1.0, angle_sq))

@@ -1,8 +1,8 @@
-"""What each body of an assembly adds to the objective: its fit to the map, and its clashes.
+"""What each member of an assembly adds to the objective: its fit to the map, and its clashes.
 
-A *model* is a shape, and a *body* is one copy of it with a pose. Both measures read the neighbours'
-volumes at points that move with the body, so no grid of the whole assembly is ever made, and the cost
-grows with the number of contacts.
+A *body* is a shape, and a *copy* is a body with a pose. Both measures read the neighbours' volumes at
+points that move with the copy, so no grid of the whole assembly is ever made, and the cost grows with
+the number of contacts.
 """
 
 from collections.abc import Sequence
@@ -23,48 +23,45 @@ from jaxfit.refine.footprint import Footprint, make_footprint
 from jaxfit.refine.moves import RigidPoses
 from jaxfit.refine.packed_map import PackedMap, pack_map, pack_maps, stacked
 
-POINTS = 4096  # of each body's footprint
-CLASH_WEIGHT = 2.0  # the score that a body would lose if it lay wholly inside another
+POINTS = 4096  # of each footprint; fewer than a lone fit has, since each is read in every neighbour too
+CLASH_WEIGHT = 2.0  # the score that a copy would lose if it lay wholly inside another
 TOUCHING = 0.5  # `solid_of` has this value where two bodies merely touch
 
 
 class Crowd(NamedTuple):
-    """The bodies of an assembly."""
+    """The copies of an assembly."""
 
-    models: Any  # (bodies,): of which model each is a copy
-    weights: Any  # (bodies,): the root of the mass, scaled to a mean of 1
-    neighbours: Any  # (bodies, slots): those that each could touch; -1 in an empty slot
+    body_of_copy: Any  # (copies,): an index into the list of bodies
+    weights: Any  # (copies,): the root of the mass, scaled to a mean of 1
+    neighbours: Any  # (copies, slots): the copies that each could touch; -1 in an empty slot
 
 
 def make_crowd(
-    shapes: Sequence[Body], models: np.ndarray, centres_xyz: np.ndarray, slack: float = 0.0
+    bodies: Sequence[Body], body_of_copy: np.ndarray, centres_xyz: np.ndarray, slack: float = 0.0
 ) -> Crowd:
-    """Bodies are neighbours if the balls round them come within `slack` Å of each other."""
-    sizes = np.sqrt([shapes[model].masses.sum() for model in models])
-    radii = np.array([np.linalg.norm(shapes[model].landmarks_xyz, axis=1).max() for model in models])
+    """Copies are neighbours if the balls round them come within `slack` Å of each other."""
+    sizes = np.sqrt([bodies[body].masses.sum() for body in body_of_copy])
+    radii = np.array([np.linalg.norm(bodies[body].landmarks_xyz, axis=1).max() for body in body_of_copy])
     apart = np.linalg.norm(centres_xyz[:, None] - centres_xyz, axis=2)
-    near = (apart < radii[:, None] + radii + slack) & ~np.eye(len(models), dtype=bool)
-    nearest_first = np.argsort(~near, axis=1, kind="stable")[:, : round_up(near.sum(1).max())]
-    neighbours = np.where(np.take_along_axis(near, nearest_first, axis=1), nearest_first, -1)
-    return Crowd(models, sizes / sizes.mean(), neighbours)
+    near = (apart < radii[:, None] + radii + slack) & ~np.eye(len(body_of_copy), dtype=bool)
+    neighbours_first = np.argsort(~near, axis=1, kind="stable")[:, : round_up(near.sum(1).max())]
+    neighbours = np.where(np.take_along_axis(near, neighbours_first, axis=1), neighbours_first, -1)
+    return Crowd(body_of_copy, sizes / sizes.mean(), neighbours)
 
 
 class MapFit(NamedTuple):
     density: PackedMap
-    templates: PackedMap  # one for each model
+    templates: PackedMap  # one for each body
     footprints: Footprint  # likewise
 
-    def of_body(self, score: Score, crowd: Crowd, poses: RigidPoses, body: jax.Array) -> jax.Array:
-        """The score between the map and the density of the whole assembly, under this body's mask.
+    def of_copy(self, score: Score, crowd: Crowd, poses: RigidPoses, copy: jax.Array) -> jax.Array:
+        """The score between the map and the density of the whole assembly, under this copy's mask.
 
-        So a neighbour's density explains the map where the two meet, and no longer pulls the body in.
+        So a neighbour's density explains the map where the two meet, and no longer pulls the copy in.
         """
-        model = crowd.models[body]
-        points_xyz, mask = (
-            _placed(poses, body, self.footprints.points_xyz[model]),
-            self.footprints.mask[model],
-        )
-        modelled = _sum_at(self.templates, crowd, poses, jnp.append(crowd.neighbours[body], body), points_xyz)
+        body = crowd.body_of_copy[copy]
+        points_xyz, mask = _placed(poses, copy, self.footprints.points_xyz[body]), self.footprints.mask[body]
+        modelled = _sum_at(self.templates, crowd, poses, jnp.append(crowd.neighbours[copy], copy), points_xyz)
         return score.of_values(modelled * (mask > 0), mask, self.density.at(points_xyz))
 
 
@@ -74,38 +71,41 @@ def make_map_fit(filtered: DensityMap, templates: Sequence[Template]) -> MapFit:
 
 
 class Clashes(NamedTuple):
-    obstacle: PackedMap  # the solid of what is fixed
-    solids: PackedMap  # one for each model
-    landmarks_xyz: Any  # (models, 3, landmarks)
+    """A *solid* is a map that is 1 inside a body and 0 outside; *landmarks* are a few of a body's points."""
 
-    def of_body(self, crowd: Crowd, poses: RigidPoses, body: jax.Array) -> jax.Array:
-        """The mean square depth of the body's landmarks in others: 0 if they touch, 1 if it is inside."""
-        landmarks_xyz = _placed(poses, body, self.landmarks_xyz[crowd.models[body]])
-        depths = _sum_at(self.solids, crowd, poses, crowd.neighbours[body], landmarks_xyz)
+    obstacle: PackedMap  # the solid of what is fixed
+    solids: PackedMap  # one for each body
+    landmarks_xyz: Any  # (bodies, 3, landmarks)
+
+    def of_copy(self, crowd: Crowd, poses: RigidPoses, copy: jax.Array) -> jax.Array:
+        """The mean square depth of the copy's landmarks in others: 0 if they touch, 1 if it is inside."""
+        landmarks_xyz = _placed(poses, copy, self.landmarks_xyz[crowd.body_of_copy[copy]])
+        depths = _sum_at(self.solids, crowd, poses, crowd.neighbours[copy], landmarks_xyz)
         depths += self.obstacle.at(landmarks_xyz)
         return jnp.mean((jnp.maximum(depths - TOUCHING, 0) / (1 - TOUCHING)) ** 2)
 
 
-def make_clashes(shapes: Sequence[Body], obstacle: DensityMap | None, dtype: Any) -> Clashes:
+def make_clashes(bodies: Sequence[Body], obstacle: DensityMap | None, dtype: Any) -> Clashes:
     return Clashes(
         pack_map(obstacle or DensityMap(np.zeros((1, 1, 1), dtype), 1.0), at_least=0),
-        pack_maps([solid_of(shape) for shape in shapes]),
-        np.stack([shape.landmarks_xyz.T for shape in shapes]).astype(dtype),
+        pack_maps([solid_of(body) for body in bodies]),
+        np.stack([body.landmarks_xyz.T for body in bodies]).astype(dtype),
     )
 
 
-def _placed(poses: RigidPoses, body: jax.Array, points_xyz: jax.Array) -> jax.Array:
+def _placed(poses: RigidPoses, copy: jax.Array, points_xyz: jax.Array) -> jax.Array:
     """Points (3, n) from about the body's centre to the map's frame."""
-    return apply_matrix(poses.rotations[body], points_xyz) + poses.centres_xyz[body, :, None]
+    return apply_matrix(poses.rotations[copy], points_xyz) + poses.centres_xyz[copy, :, None]
 
 
 def _sum_at(
-    maps: PackedMap, crowd: Crowd, poses: RigidPoses, bodies: jax.Array, points_xyz: jax.Array
+    maps: PackedMap, crowd: Crowd, poses: RigidPoses, copies: jax.Array, points_xyz: jax.Array
 ) -> jax.Array:
-    """Σ over `bodies` b of maps[model of b](R_bᵀ (x − centre_b)), at points x (3, n) of the map's frame."""
+    """Σ over `copies` c of maps[body of c](R_cᵀ (x − centre_c)), at points x (3, n) of the map's frame."""
 
-    def of_body(body: jax.Array) -> jax.Array:
-        own_xyz = apply_matrix(poses.rotations[body].T, points_xyz - poses.centres_xyz[body, :, None])
-        return (body >= 0) * maps.member(crowd.models[body]).at(own_xyz)
+    def of_copy(copy: jax.Array) -> jax.Array:
+        own_xyz = apply_matrix(poses.rotations[copy].T, points_xyz - poses.centres_xyz[copy, :, None])
+        values = maps.member(crowd.body_of_copy[copy]).at(own_xyz)
+        return (copy >= 0) * values  # an empty slot has read the last copy, which must not count
 
-    return jax.vmap(of_body)(bodies).sum(0)
+    return jax.vmap(of_copy)(copies).sum(0)

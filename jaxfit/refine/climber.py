@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-STEP_SIZE, MOMENTUM = 0.45, 0.65
+STEP_SIZE = 0.45  # 1 would be Newton's step on a round peak; less leaves room for the momentum
+MOMENTUM = 0.65  # carries a pose along a ridge, yet dies away within a dozen steps
 LARGEST_SLOPE = 0.4  # so that no step jumps over a peak
 LOWEST_PEAK = 0.1  # a score below this says nothing about the height of the peak nearby
 

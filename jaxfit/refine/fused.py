@@ -1,7 +1,8 @@
 """CC or NCC of a rigid pose together with its gradient, in one pass over the footprint.
 
 `jax.grad` of `score_pose` gives the same, but must keep every point's intermediates until the score is
-known. Here the derivatives are summed beside the values. The score is a function f(s) of three sums,
+known. Here the derivatives are summed beside the values. With T the map at those points, w the mask's
+weights and "kernel" the normalised template (see ops/scores.py), the score is a function f(s) of three sums,
 
     s = (Σ kernel·T, Σ wT, Σ wT²).
 
@@ -31,7 +32,10 @@ _SQUARE_RULE = np.array([[1] * 7, [1] * 7, [1] + [2] * 6], np.int8)  # d(T²) = 
 
 
 class Taps(NamedTuple):
-    """A footprint, normalised and padded to `FINE_POINTS`, so that rough and fine ones share a program."""
+    """What multiplies the map at each point of a footprint, like the taps of a filter.
+
+    They are padded to `FINE_POINTS`, so that rough and fine footprints share a program.
+    """
 
     points_xyz: Any  # (3, points)
     kernel: Any  # (points,)

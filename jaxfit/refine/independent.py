@@ -45,7 +45,7 @@ SCORE_ONLY = Effort(FINE_POINTS, steps=0)
 
 @dataclass(frozen=True, eq=False)
 class Ladder:
-    """One body in one map, at several resolutions."""
+    """One body in one map, made ready at each of the resolutions that `rungs.ladder` gives."""
 
     target: Target
     body: Body
@@ -84,7 +84,7 @@ class Ladder:
 
     @cached_property
     def _packed_voxels(self) -> int:
-        """One size for all rungs is one compiled program."""
+        """One size for all rungs is one compiled program. Packing adds a voxel at each end of an axis."""
         shape = self.filtered(self.resolutions[-1]).density.values_zyx.shape
         return int(np.clip(math.prod(size + 2 for size in shape), USUAL_VOXELS, MOST_PADDED_VOXELS))
 
@@ -101,15 +101,17 @@ def _refine_each(
 ) -> Poses:
     if settings.refine == "powell" and steps:
         return refine_by_powell(settings.scorer, density, footprint, poses)
-    own = callable(settings.scorer.compare)
-    points = footprint if own else make_taps(footprint, normalised=settings.normalised)
+    score = settings.scorer
+    sampled: Footprint | Taps = footprint
+    if not callable(score.compare):
+        sampled = make_taps(footprint, normalised=settings.normalised)
+        score = PAPER_SCORES[score.compare]  # the filters are applied by now, and need no program each
     found = sharding.map_items(
         _refine_batch,
-        _Task(density, points, footprint.whitening, np.int32(steps)),
+        _Task(density, sampled, footprint.whitening, np.int32(steps)),
         (poses.rotations.astype(settings.dtype), poses.centres_xyz.astype(settings.dtype)),
         batch_size=devices.share_of(GPU_ROUND) if devices.on_gpu() else CPU_BATCH,
-        # All filters are applied by now, so scores that differ only in those share a program.
-        score=settings.scorer if own else PAPER_SCORES["ncc" if settings.normalised else "cc"],
+        score=score,
     )
     rotations, centres_xyz, scores = (array.astype(float) for array in found)
     # One Newton step towards the nearest rotation removes the rounding of single precision.
@@ -126,13 +128,14 @@ def _refine_batch(task: _Task, poses: tuple[jax.Array, jax.Array], *, score: Sco
         measure = partial(loss_and_slope, lambda poses: -score_of(poses.rotations, poses.centres_xyz))
     count = len(poses[0])
     start = about_centres(*poses, jnp.broadcast_to(whitening, (count, 6, 6)))
-    best, losses = run_optimiser(measure, start, climber(), steps, losses=(count,))
+    best, losses = run_optimiser(measure, start, climber(), steps, loss_shape=(count,))
     return best.rotations, best.centres_xyz, -losses
 
 
 def _fused_misfits(
     density: PackedMap, taps: Taps, whitening: np.ndarray, score: Score, poses: RigidPoses
 ) -> tuple[jax.Array, jax.Array]:
+    """Minus the scores, and their slopes by a step, which `whitening` turns into ω and t."""
     scores, slopes = scores_and_slopes(
         density, taps, poses.rotations, poses.centres_xyz, normalised=score.compare == "ncc"
     )

@@ -1,7 +1,7 @@
-"""Refinement of all bodies of an assembly at once, against the map and against each other.
+"""Refinement of all copies in an assembly at once, against the map and against each other.
 
-It minimises Σ weight × (CLASH_WEIGHT × clash − score) over the bodies; body_terms.py has both measures.
-Each device measures its own share of the bodies, and all take the same step.
+It minimises Σ weight × (CLASH_WEIGHT × clash − score) over the copies; body_terms.py has both measures.
+Each device measures its own share of the copies, and all take the same step.
 """
 
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ from jaxfit.refine.optimise import Term, minimise
 from jaxfit.refine.rungs import refinement_voxel
 from jaxfit.settings import Settings
 
-STEPS = 30
+STEPS = 30  # each copy starts at its own peak, and has only to give way to its neighbours
 
 
 class _Task(NamedTuple):
@@ -48,50 +48,54 @@ class _Task(NamedTuple):
 def refine_jointly(
     target: Target,
     obstacle: DensityMap | None,
-    shapes: Sequence[Body],
-    models: np.ndarray,
+    bodies: Sequence[Body],
+    body_of_copy: np.ndarray,
     poses: Poses,
     settings: Settings,
 ) -> Poses:
-    """At the map's own resolution. Pose i is of `shapes[models[i]]`; `obstacle` is a fixed solid."""
-    rung = target.resolution, refinement_voxel(target, target.resolution)
-    templates = [make_template(shape, *rung, settings) for shape in shapes]
+    """At the map's own resolution. Pose i is of `bodies[body_of_copy[i]]`; `obstacle` is a fixed solid."""
+    resolution, voxel_size = target.resolution, refinement_voxel(target, target.resolution)
+    templates = [make_template(body, resolution, voxel_size, settings) for body in bodies]
     task = _Task(
-        make_crowd(shapes, models, poses.centres_xyz),
-        make_map_fit(target.filtered(*rung, settings).density, templates),
-        make_clashes(shapes, obstacle, settings.dtype),
+        make_crowd(bodies, body_of_copy, poses.centres_xyz),
+        make_map_fit(target.filtered(resolution, voxel_size, settings).density, templates),
+        make_clashes(bodies, obstacle, settings.dtype),
         poses.rotations.astype(settings.dtype),
         poses.centres_xyz.astype(settings.dtype),
     )
-    found = sharding.together(_refine_together, task, len(models), score=settings.scorer)
-    return Poses(*(np.array(field, float) for field in found))
+    found = sharding.together(_refine_together, task, len(body_of_copy), score=settings.scorer)
+    return jax.tree.map(lambda field: np.array(field, float), found)
 
 
-def _refine_together(task: _Task, own: sharding.Deal, *, score: Score) -> tuple[jax.Array, ...]:
-    """On each device, with its `own` bodies. Returns all rotations, centres and scores."""
+def _refine_together(task: _Task, own: sharding.Deal, *, score: Score) -> Poses:
+    """On each device, with its `own` copies. Each returns the poses of all."""
     crowd = task.crowd
-    bodies = jnp.asarray(own.indices)
-    weights = crowd.weights[bodies] * own.real
+    copies = jnp.asarray(own.indices)
+    weights = crowd.weights[copies] * own.real
 
     def own_scores(poses: RigidPoses) -> jax.Array:
-        return jax.vmap(partial(task.fit.of_body, score, crowd, poses))(bodies)
+        return jax.vmap(partial(task.fit.of_copy, score, crowd, poses))(copies)
 
     def misfit(poses: RigidPoses) -> jax.Array:
         return -jnp.sum(weights * own_scores(poses))
 
     def clash(poses: RigidPoses) -> jax.Array:
-        return CLASH_WEIGHT * jnp.sum(weights * jax.vmap(partial(task.clashes.of_body, crowd, poses))(bodies))
+        return CLASH_WEIGHT * jnp.sum(weights * jax.vmap(partial(task.clashes.of_copy, crowd, poses))(copies))
 
-    # A body that counts for more has a narrower peak in the sum, so it takes shorter steps.
-    step_bases = task.fit.footprints.whitening[crowd.models] / jnp.sqrt(crowd.weights)[:, None, None]
+    # A copy that counts for more has a narrower peak in the sum, so it takes shorter steps.
+    step_bases = task.fit.footprints.whitening[crowd.body_of_copy] / jnp.sqrt(crowd.weights)[:, None, None]
     start = about_centres(task.rotations, task.centres_xyz, step_bases)
     best, _ = minimise([_over_devices([misfit, clash])], start, optimiser=climber(), steps=STEPS)
-    scores = jnp.zeros(len(crowd.models), weights.dtype).at[bodies].add(own_scores(best) * own.real)
-    return best.rotations, best.centres_xyz, sharding.sum_over_devices(scores)
+    scores = jnp.zeros(len(crowd.weights), weights.dtype).at[copies].add(own_scores(best) * own.real)
+    return Poses._make((best.rotations, best.centres_xyz, sharding.sum_over_devices(scores)))
 
 
 def _over_devices(own_terms: Sequence[Term]) -> Term:
-    """The sum of every device's terms, with the sum of their gradients."""
+    """The sum of every device's terms, with the sum of their gradients.
+
+    A device can differentiate only its own terms. So the value and the gradient are both summed by hand,
+    and JAX is told that this is the gradient; all devices then take the same step.
+    """
 
     def with_gradient(poses: RigidPoses) -> tuple[jax.Array, RigidPoses]:
         own = jax.value_and_grad(lambda poses: sum(term(poses) for term in own_terms))(poses)

@@ -36,11 +36,11 @@ def rigid_poses(models: Sequence[AtomicModel]) -> RigidPoses:
     Args:
         models: One for each body, as `jaxfit.read_model` or `jaxfit.make_model` gives them.
     """
-    shapes = _shapes(models)
-    centres_xyz = jnp.asarray(np.stack([shape.input_centre_xyz for shape in shapes]))
-    levers = [max(np.sqrt(2 / 3) * shape.gyration_radius, 1) for shape in shapes]  # RMS, from an axis
+    bodies = _bodies(models)
+    centres_xyz = jnp.asarray(np.stack([body.input_centre_xyz for body in bodies]))
+    levers = [max(np.sqrt(2 / 3) * body.gyration_radius, 1) for body in bodies]  # RMS, from an axis
     step_bases = np.stack([np.diag(np.repeat([1 / lever, 1], 3)) for lever in levers])
-    unturned = np.tile(np.eye(3), (len(shapes), 1, 1))
+    unturned = np.tile(np.eye(3), (len(bodies), 1, 1))
     return RigidPoses(jnp.asarray(unturned), centres_xyz, centres_xyz, jnp.asarray(step_bases))
 
 
@@ -55,7 +55,8 @@ def map_term(
     """Minus the mean score of the bodies, each compared with the map together with its neighbours.
 
     Larger bodies count for more, by the root of their mass. If the parameters have an entry
-    "voxel_size", the map is stretched to that about its origin, so the voxel size can be refined.
+    "voxel_size", the map is stretched to that about its origin, so the voxel size can be refined. It is in
+    Å, so it needs steps a hundred times shorter than the poses do; L-BFGS finds that by itself.
 
     Args:
         map: The map, as `jaxfit.read_map` gives it.
@@ -64,16 +65,16 @@ def map_term(
         blurred_to: A coarser resolution at which to compare, such as a rung of `ladder`.
         score: As in `jaxfit.fit`.
     """
-    require_positive("the resolution", resolution, "Å")
+    resolution = require_positive("the resolution", resolution, "Å")
     if not isinstance(map, DensityMap):
         raise InputError(f"the map is of type {type(map).__name__}; give what jaxfit.read_map returns")
     settings = Settings(score=score, precision="double" if jnp.result_type(float) == np.float64 else "single")
-    target, shapes = make_target(checked_map(map), float(resolution)), _shapes(models)
+    target, bodies = make_target(checked_map(map), float(resolution)), _bodies(models)
     resolution = max(blurred_to or resolution, resolution)
-    rung = resolution, refinement_voxel(target, resolution)
-    templates = [make_template(shape, *rung, settings) for shape in shapes]
-    fit = jax.device_put(make_map_fit(target.filtered(*rung, settings).density, templates))
-    crowd, origin_xyz = _crowd(shapes), np.asarray(map.origin_xyz)
+    voxel_size = refinement_voxel(target, resolution)
+    templates = [make_template(body, resolution, voxel_size, settings) for body in bodies]
+    fit = jax.device_put(make_map_fit(target.filtered(resolution, voxel_size, settings).density, templates))
+    crowd, origin_xyz = _crowd(bodies), np.asarray(map.origin_xyz)
 
     def misfit(parameters: Mapping[str, Any]) -> jax.Array:
         poses, density = _poses(parameters, crowd), fit.density
@@ -82,7 +83,7 @@ def map_term(
             origin_xyz=origin_xyz + stretch * (density.origin_xyz - origin_xyz),
             voxel_size=stretch * density.voxel_size,
         )
-        return -_mean(crowd, partial(fit._replace(density=stretched).of_body, settings.scorer, crowd, poses))
+        return -_mean(crowd, partial(fit._replace(density=stretched).of_copy, settings.scorer, crowd, poses))
 
     return misfit
 
@@ -94,38 +95,38 @@ def clash_term(models: Sequence[AtomicModel], weight: float = CLASH_WEIGHT) -> T
         models: The same that `rigid_poses` was given. Those that start over 30 Å apart never clash.
         weight: Beside `map_term`, the score that a body would lose if it lay wholly inside another.
     """
-    shapes = _shapes(models)
-    clashes, crowd = jax.device_put(make_clashes(shapes, None, float)), _crowd(shapes)
+    bodies = _bodies(models)
+    clashes, crowd = jax.device_put(make_clashes(bodies, None, float)), _crowd(bodies)
 
     def clash(parameters: Mapping[str, Any]) -> jax.Array:
-        return weight * _mean(crowd, partial(clashes.of_body, crowd, _poses(parameters, crowd)))
+        return weight * _mean(crowd, partial(clashes.of_copy, crowd, _poses(parameters, crowd)))
 
     return clash
 
 
-def _shapes(models: Sequence[AtomicModel]) -> list[Body]:
+def _bodies(models: Sequence[AtomicModel]) -> list[Body]:
     """Centred but not turned, so that a pose's rotation is from the model's own orientation."""
     if not (isinstance(models, Sequence) and models and all(isinstance(one, AtomicModel) for one in models)):
         raise InputError("there is no list of models; give a list of what read_model or make_model returns")
-    shapes = []
+    bodies = []
     for model in models:
         positions_xyz, masses = model.positions_xyz[model.masses > 0], model.masses[model.masses > 0]
         centre_xyz = np.average(positions_xyz, 0, masses)
-        shapes.append(Body(positions_xyz - centre_xyz, masses, np.eye(3), centre_xyz))
-    return shapes
+        bodies.append(Body(positions_xyz - centre_xyz, masses, np.eye(3), centre_xyz))
+    return bodies
 
 
-def _crowd(shapes: Sequence[Body]) -> Crowd:
-    centres_xyz = np.stack([shape.input_centre_xyz for shape in shapes])
-    return jax.device_put(make_crowd(shapes, np.arange(len(shapes)), centres_xyz, SLACK))
+def _crowd(bodies: Sequence[Body]) -> Crowd:
+    centres_xyz = np.stack([body.input_centre_xyz for body in bodies])
+    return jax.device_put(make_crowd(bodies, np.arange(len(bodies)), centres_xyz, SLACK))
 
 
 def _poses(parameters: Mapping[str, Any], crowd: Crowd) -> RigidPoses:
     poses = parameters.get("poses") if isinstance(parameters, Mapping) else None
-    if not isinstance(poses, RigidPoses) or len(poses.rotations) != len(crowd.models):
+    if not isinstance(poses, RigidPoses) or len(poses.rotations) != len(crowd.weights):
         raise InputError("the parameters lack a pose for each model; give {'poses': rigid_poses(models)}")
     return poses
 
 
-def _mean(crowd: Crowd, of_body: Term) -> jax.Array:
-    return jnp.mean(crowd.weights * jax.vmap(of_body)(jnp.arange(len(crowd.models))))
+def _mean(crowd: Crowd, of_copy: Term) -> jax.Array:
+    return jnp.mean(crowd.weights * jax.vmap(of_copy)(jnp.arange(len(crowd.weights))))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Real
 
+from jaxfit.errors import InputError
 from jaxfit.ops.turns import apply_matrix, rotation_from_vector
 
 
@@ -39,6 +40,8 @@ class RigidPoses:
             body: Its place in the list of models.
             positions_xyz: Points in its own coordinates, such as the model's `positions_xyz`.
         """
+        if isinstance(body, int) and not -len(self.rotations) <= body < len(self.rotations):
+            raise InputError(f"there is no body {body} among {len(self.rotations)}; number them from 0")
         offsets_xyz = (jnp.asarray(positions_xyz) - self.pivots_xyz[body]).T
         return apply_matrix(self.rotations[body], offsets_xyz).T + self.centres_xyz[body]
 

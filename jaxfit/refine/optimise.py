@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
@@ -37,14 +38,18 @@ def minimise(
 
     Args:
         terms: JAX functions from the parameters to a scalar loss. Anything that they close over is fixed.
-        start: Any pytree of numbers, arrays and `RigidPoses`. All of it is refined.
+        start: Any pytree of numbers, arrays and `RigidPoses`. All of it is refined, in the
+            precision of its most precise part. If the slope is NaN there, the start is returned.
         optimiser: Any of optax's, also one with a line search. The default, L-BFGS, needs no step size,
             and stops early once it gains nothing more.
         steps: How many steps to take. With 0, the loss is only measured.
     """
     if not isinstance(terms, Sequence) or not terms:
         raise InputError("there is no list of terms; give one or more functions of the parameters, in a list")
-    start = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, float)), start)
+    if optimiser is not None and not isinstance(optimiser, optax.GradientTransformation):
+        raise InputError("the optimiser is not one of optax's; give one such as optax.adam(0.1)")
+    dtype = jnp.result_type(np.float32, *(jnp.result_type(leaf, float) for leaf in jax.tree.leaves(start)))
+    start = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), start)
 
     def loss_of(parameters: Any) -> Array:
         total = jnp.asarray(sum(term(parameters) for term in terms))
@@ -52,7 +57,7 @@ def minimise(
             raise InputError(
                 f"the terms add up to an array of shape {total.shape}; make each return a scalar"
             )
-        return total.astype(jnp.result_type(*jax.tree.leaves(start)))
+        return total.astype(dtype)
 
     patience = PATIENCE if optimiser is None else None
     measure = partial(loss_and_slope, loss_of)
@@ -71,7 +76,9 @@ def loss_and_slope(loss_of: Callable[[Any], Array], parameters: Any) -> tuple[Ar
 
 class _State(NamedTuple):
     parameters: Any
-    coordinates: Any  # the sum of all steps, from the arrays' values at the start
+    # optax expects a point in a vector space, and a rotation is none. So it is shown the sum of all steps,
+    # counted from the start's value for an array and from zero for anything else.
+    coordinates: Any
     memory: optax.OptState
     best: Minimum
 
@@ -83,12 +90,12 @@ def run_optimiser(
     steps: Any,
     *,
     loss_of: Any = None,
-    losses: tuple[int, ...] = (),
+    loss_shape: tuple[int, ...] = (),
     patience: int | None = None,
 ) -> Minimum:
     """The loop of `minimise`. `measure` gives what `loss_and_slope` does; a line search needs `loss_of` too.
 
-    With `losses=(n,)` it solves n independent problems, which lie along the first axis of the loss and of
+    With `loss_shape=(n,)` it solves n independent problems, which lie along the first axis of the loss and of
     every parameter. A vmap of the whole loop would do the same, but takes twice as long to trace.
     """
     stepper, dtype = optax.with_extra_args_support(optimiser), jnp.result_type(*jax.tree.leaves(start))
@@ -109,7 +116,7 @@ def run_optimiser(
         return _State(moves.moved(parameters, step), optax.tree.add(coordinates, step), memory, best)
 
     origin = moves.coordinates(start)
-    state = _State(start, origin, stepper.init(origin), Minimum(start, jnp.full(losses, jnp.inf, dtype)))
+    state = _State(start, origin, stepper.init(origin), Minimum(start, jnp.full(loss_shape, jnp.inf, dtype)))
     rounds = steps + 1  # one more, to measure the last step
     if patience is None:
         return jax.lax.fori_loop(0, rounds, lambda _, state: advance(state), state).best

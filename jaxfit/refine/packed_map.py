@@ -25,7 +25,7 @@ class PackedMap(NamedTuple):
     def member(self, index: jax.Array) -> "PackedMap":
         """One map of those that `pack_maps` stacked. It is read where it lies, and not copied."""
         flat, shapes_zyx, _ = self.volume
-        volume = PackedVolume(flat.ravel(), shapes_zyx[index], index * flat.shape[1])
+        volume = PackedVolume(flat.ravel(), shapes_zyx[index], (index * flat.shape[1]).astype(np.int32))
         return PackedMap(volume, self.origin_xyz[index], self.voxel_size[index])
 
 

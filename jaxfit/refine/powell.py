@@ -36,6 +36,7 @@ def refine_by_powell(score: Score, density: PackedMap, footprint: Footprint, pos
         def move(step: np.ndarray) -> tuple[jax.Array, ...]:
             return _moved(score, density, footprint, *(x.astype(dtype) for x in (rotation, centre_xyz, step)))
 
+        # In whitened steps, where a peak is about 1 wide: begin with a tenth of that, end at a hundredth.
         options = {"direc": 0.1 * np.eye(6), "xtol": 1e-2, "ftol": 1e-4}
         return move(
             minimize(lambda step: -float(move(step)[2]), np.zeros(6), method="Powell", options=options).x

@@ -17,8 +17,8 @@ def ladder(coarsest: float, finest: float) -> list[float]:
         coarsest: The first, in Å. If it is no coarser than `finest`, that is the only one.
         finest: The last, in Å: the map's own.
     """
-    require_positive("the coarsest resolution", coarsest, "Å")
-    require_positive("the finest resolution", finest, "Å")
+    coarsest = require_positive("the coarsest resolution", coarsest, "Å")
+    finest = require_positive("the finest resolution", finest, "Å")
     steps = max(0, int(np.ceil(np.log(coarsest / finest) / np.log(RUNG_RATIO) - 1e-6)))
     return [*np.geomspace(coarsest, finest, steps + 1)[:-1].tolist(), float(finest)]
 

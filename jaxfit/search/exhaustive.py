@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +49,7 @@ def exhaustive_search(
     turns = np.asarray(rotations, jax.dtypes.canonicalize_dtype(float))
     if turns.shape[1:] != (3, 3) or not len(turns):
         raise InputError(f"the rotations have shape {turns.shape}; give (n, 3, 3), with n ≥ 1")
-    if batch_size is not None and batch_size < 1:
+    if batch_size is not None and not (isinstance(batch_size, Integral) and int(batch_size) > 0):
         raise InputError(f"batch_size is {batch_size!r}; give a whole number of 1 or more")
     traced, volume = jax.make_jaxpr(score_volume, return_shape=True)(turns[0])
     if not isinstance(volume, jax.ShapeDtypeStruct) or not jnp.issubdtype(volume.dtype, jnp.floating):

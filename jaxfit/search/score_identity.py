@@ -1,8 +1,11 @@
 """What saved state knows a score by."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from jaxfit import ops
+from jaxfit.maps.filters import apply_filter
 from jaxfit.parallel import devices
 from jaxfit.parallel.monitor import digest
 from jaxfit.settings import CHOICES, Settings
@@ -14,5 +17,9 @@ def score_identity(settings: Settings, voxel_size: float, resolution: float) -> 
         return str(settings.score)
     rng = np.random.default_rng(0)
     volume, template, mask = rng.normal(size=(12,) * 3), rng.random((7,) * 3), rng.random((7,) * 3)
-    probe = devices.jitted(ops.correlate, score=settings.scorer, voxel_size=voxel_size, resolution=resolution)
+    # The filters run outside `jit`, as they do in a fit, so they may be NumPy's or SciPy's.
+    score = settings.scorer
+    volume = apply_filter(score.map_filter, volume, voxel_size, resolution)
+    template = apply_filter(score.template_filter, template, voxel_size, resolution)
+    probe = devices.jitted(ops.correlate, score=replace(score, map_filter=None, template_filter=None))
     return digest(str(settings.score), np.asarray(probe(volume, template, mask)))

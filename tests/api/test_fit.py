@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from map_forms import FORMS
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
+from shapes import checked
 
 import jaxfit
 from jaxfit.maps.simulation import simulate_density
@@ -213,11 +214,11 @@ def test_gradients_match_finite_differences(rotation_vector):
     near = replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0) + 0.9)
     with jax.enable_x64():
         inputs = jaxfit.prepare_score(planted.density(), near, planted.RESOLUTION, precision="double")
-        score = jax.jit(lambda pose: jaxfit.pose_score(inputs, pose[:3], pose[3:]))
+        score = jax.jit(lambda pose: checked(jaxfit.pose_score)(inputs, pose[:3], pose[3:]))
         pose = np.array([*rotation_vector, 0.2, -0.4, 0.1])
         differences = [(score(pose + step) - score(pose - step)) / 2e-7 for step in 1e-7 * np.eye(6)]
         assert np.abs(differences).min() > 1e-4
-        np.testing.assert_allclose(jax.grad(score)(pose), differences, rtol=1e-3, atol=1e-6)
+        np.testing.assert_allclose(jax.jit(jax.grad(score))(pose), differences, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 from dataclasses import replace
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import planted
 import pytest
 
 import jaxfit
 from jaxfit.api.inputs import load_map
+from jaxfit.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -36,3 +39,12 @@ def test_a_map_that_changed_since_it_was_read_is_checked_again(tmp_path):
     assert "add --invert" in load_map(replace(density, values_zyx=-density.values_zyx)).warnings[0]
     density.values_zyx[3, 4, 5] = np.nan
     assert np.isfinite(load_map(density).values_zyx).all()
+
+
+def test_maps_and_numbers_that_have_been_through_jax_are_taken_like_any_other():
+    model = replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0))
+    plain = jaxfit.simulate(model, 10, like=planted.density())
+    found = jaxfit.simulate(model, jnp.float32(10), like=jax.device_put(planted.density()))
+    np.testing.assert_array_equal(found.values_zyx, plain.values_zyx)
+    assert jaxfit.simulate(model, 10, voxel_size=jnp.float32(2.5)).voxel_size == 2.5
+    assert hash(Settings(voxel=jnp.float32(2.5))) == hash(Settings(voxel=2.5))

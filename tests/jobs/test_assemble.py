@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 import gemmi
+import jax
 import numpy as np
 import planted
 import pytest
@@ -84,9 +85,13 @@ def test_a_symmetry_that_the_map_lacks_scores_low():
 
 
 @pytest.mark.slow
-def test_joint_refinement_pulls_bodies_home_and_out_of_each_other():
+@pytest.mark.parametrize("precision", ["single", "double"])
+def test_joint_refinement_pulls_bodies_home_and_out_of_each_other(precision):
     true_xyz, density = ring()
-    body, settings = make_body(planted.model().positions_xyz, planted.model().masses), Settings()
+    body, settings = (
+        make_body(planted.model().positions_xyz, planted.model().masses),
+        Settings(precision=precision),
+    )
     centres_xyz = np.average(true_xyz, 1, body.masses)
     rotations = np.array(
         [
@@ -96,7 +101,8 @@ def test_joint_refinement_pulls_bodies_home_and_out_of_each_other():
     )
     squeezed = Poses(rotations, 0.85 * centres_xyz + 0.15 * centres_xyz.mean(0), np.zeros(3))
     target = make_target(density, planted.RESOLUTION)
-    refined = refine_jointly(target, None, [body], np.zeros(3, int), squeezed, settings)
+    with jax.enable_x64(precision == "double"):
+        refined = refine_jointly(target, None, [body], np.zeros(3, int), squeezed, settings)
     assert planted.rmsd(squeezed.place(body.points_xyz)[0], true_xyz[0]) > 2.5
     assert max(map(planted.rmsd, refined.place(body.points_xyz), true_xyz)) < 0.3
 

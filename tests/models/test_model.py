@@ -104,3 +104,10 @@ def test_a_second_selection_only_narrows_the_first():
         np.testing.assert_array_equal(found.masses, 2 * expected.masses)
         np.testing.assert_array_equal(found.positions_xyz, expected.positions_xyz)
         assert set(trimmed.warnings) <= set(found.warnings)
+
+
+def test_a_model_from_arrays_does_not_follow_the_callers_array():
+    xyz = planted.model().positions_xyz.copy()
+    model = jaxfit.make_model(xyz, planted.model().masses)
+    xyz += 10
+    np.testing.assert_array_equal(model.positions_xyz, planted.model().positions_xyz)

@@ -8,7 +8,7 @@ from jaxtyping import TypeCheckError
 from scipy.spatial.transform import Rotation
 from shapes import checked
 
-from jaxfit import InputError, ops
+from jaxfit import DensityMap, InputError, ops
 
 rng = np.random.default_rng(0)
 VOLUME, OTHER, TEMPLATE, MASK = (rng.random(shape) for shape in [(4, 5, 6)] * 2 + [(3, 3, 2)] * 2)
@@ -43,9 +43,16 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", ops.__all__)
-def test_it_is_pure_and_works_under_jit_vmap_and_grad(name):
-    traced, static = CALLS[name]
+VARIANTS = [("correlate", {"score": "cc-laplacian"}), ("rmsd", {"superpose": True})]
+
+
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [(name, {}) for name in ops.__all__] + [pytest.param(*case, marks=pytest.mark.slow) for case in VARIANTS],
+    ids=str,
+)
+def test_it_is_pure_and_works_under_jit_vmap_and_grad(name, variant):
+    traced, static = CALLS[name][0], CALLS[name][1] | variant
     traced = traced | {"scale": 1.0}  # so that a constant has something to be mapped over too
 
     def summary(arguments):
@@ -88,6 +95,12 @@ def test_the_shapes_are_really_checked():
         lambda: ops.interpolate(VOLUME, POINTS.T),
         lambda: ops.rotate(VOLUME, ops.rotations(90)),
         lambda: ops.rotations(0),
+        lambda: ops.blur(DensityMap(VOLUME, 1.0), 1),
+        lambda: ops.blur(VOLUME, (1, 2, 3)),
+        lambda: ops.density(POINTS, WEIGHTS, 5, 6, 1),
+        lambda: ops.density(POINTS, WEIGHTS, 5, (4, 5, 6), (1, 1, 1)),
+        lambda: ops.resample(VOLUME, 8),
+        lambda: ops.rotation_from_vector(POINTS),
     ],
 )
 def test_wrong_arguments_get_one_line(call):

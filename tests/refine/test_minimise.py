@@ -79,6 +79,22 @@ def test_the_ladder_at_most_halves_and_ends_at_the_map():
     assert refine.ladder(5, 5) == refine.ladder(2, 5) == [5]
 
 
-def test_a_term_that_is_not_in_a_list_gets_one_line():
-    with pytest.raises(InputError, match="in a list"):
-        refine.minimise(squared_distance("x", 1), {"x": 0.0})
+def test_parameters_of_mixed_precision_are_refined_in_the_highest():
+    terms = [squared_distance("single", 3), squared_distance("number", 1)]
+    with jax.enable_x64():
+        best, _ = jax.device_get(refine.minimise(terms, {"single": np.zeros(1, np.float32), "number": 2.0}))
+    assert best["single"].dtype == np.float64
+    assert (best["single"][0], best["number"]) == pytest.approx((3, 1))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: refine.minimise(squared_distance("x", 1), {"x": 0.0}), "in a list"),
+        (lambda: refine.minimise([jnp.square], 0.0, optimiser=optax.adam), "not one of optax's"),
+        (lambda: refine.rigid_poses([planted.model()]).place(1, np.zeros((1, 3))), "no body 1"),
+    ],
+)
+def test_a_wrong_argument_gets_one_line(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call()

@@ -56,6 +56,16 @@ def test_the_map_term_of_one_model_is_minus_its_score():
     assert jax.jit(term)({"poses": refine.rigid_poses([model])}) == pytest.approx(-expected, abs=0.01)
 
 
+def test_the_terms_are_made_and_run_in_double_precision():
+    models = [in_place(0), in_place(1)]
+    with jax.enable_x64():
+        terms = refine.map_term(planted.density(), models, planted.RESOLUTION), refine.clash_term(models)
+        parameters = {"poses": refine.rigid_poses(models)}
+        misfit, clash = jax.device_get(jax.jit(lambda start: [term(start) for term in terms])(parameters))
+    assert misfit.dtype == np.float64
+    assert (misfit, clash) == pytest.approx((-1, 0), abs=0.1)
+
+
 def test_the_clash_term_is_nothing_apart_and_grows_with_the_overlap():
     models = [in_place(0), in_place(0, (40, 0, 0))]
     term, poses = jax.jit(refine.clash_term(models, weight=1.0)), refine.rigid_poses(models)

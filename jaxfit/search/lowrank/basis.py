@@ -106,13 +106,14 @@ def _principal_components(
     blocks = [expansion[harmonics.of_degree(degree)] for degree in range(len(response))]
     weighted = [block @ matrix.T for block, matrix in zip(blocks, response, strict=True)]
     degree_powers = np.array([np.vdot(block, block) for block in weighted], float)
-    allowed_loss = tolerance * (degree_powers[1:].sum() if relative else 1)
+    unit_power = degree_powers[1:].sum() if relative else 1
+    allowed_loss = tolerance * unit_power
 
     degree_count = _degrees_needed(degree_powers, TAIL_SHARE * allowed_loss)
     components, loss = _strongest_components(
         weighted[:degree_count], allowed_loss, lost_already=degree_powers[degree_count:].sum()
     )
-    dropped = float(loss / max(allowed_loss / tolerance, 1e-30))  # a sphere has no power above degree 0
+    dropped = float(loss / max(unit_power, 1e-30))  # a sphere has no power above degree 0
     return _basis_of(components, blocks, dropped)
 
 

@@ -7,6 +7,10 @@ With a filter turned by R written as Σ_j c_j(R) b_j, its sum over the map T at 
 The coefficients are computed once, by `make_factors`. The features are computed for one batch of
 positions at a time, by `pairs_at`. Every axis is padded to one of a few sizes, so that other templates
 can use the same compiled programs.
+
+Each basis volume is even or odd along each axis, which makes eight *parities*. So it is stored for one
+*octant* of the ball only, and meets the sum or difference of the map's eight *mirrors* of that octant.
+octant.py does this, and step 7 of docs/lowrank.md derives it.
 """
 
 from typing import NamedTuple
@@ -29,7 +33,8 @@ FEW_ROTATIONS = 8192
 SHARED_KERNEL_RANK, SHARED_WEIGHTS_RANK = 768, 128
 # The least sizes to which the other axes, and the ranks of a longer search, are padded on a GPU.
 LEAST_GPU_RANK, LEAST_GPU_POINTS, LEAST_GPU_DEPTH = 64, 2048, 16
-CPU_RANK_MULTIPLE, POINTS_MULTIPLE = 32, 8
+CPU_RANK_MULTIPLE, POINTS_MULTIPLE = 32, 8  # few sizes, yet little padding: a CPU pays for every operation
+SPARE_GPU_ROWS, SPARE_CPU_ROWS = 96, 8  # for a parity that holds more than its eighth; fewer for that reason
 COEFFICIENT_PARTS = 8  # the rotations are turned in this many parts, to bound the intermediates' memory
 
 
@@ -124,7 +129,7 @@ def _depth(parities: np.ndarray, padded_rank: int) -> int:
     usually enough, and then the table's shape depends on that rank alone.
     """
     even_share = padded_rank // octant.PARITIES
-    usual = min(2 * even_share, even_share + 96) if devices.on_gpu() else even_share + 8
+    usual = even_share + (min(even_share, SPARE_GPU_ROWS) if devices.on_gpu() else SPARE_CPU_ROWS)
     fullest = int(np.bincount(parities).max())
     return max(usual, devices.padded_size(fullest, on_gpu_at_least=LEAST_GPU_DEPTH))
 
