@@ -28,7 +28,7 @@ config:
   rotations:
     fft: 512
     pruned: 1024
-    lowrank: 92160
+    lowrank: 23040
   residues: 300
   resolution: 15
   least_seconds: 0.8
