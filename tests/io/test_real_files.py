@@ -18,7 +18,9 @@ def density_at(density, xyz):
 
 
 def files(data_dir, kind):
-    return [path for path in sorted(data_dir.glob("[fm]*/*")) if file_kind(path) == kind]
+    """The sound ones. `faults/` holds masks and damaged files, each with a right result of its own."""
+    paths = [path for folder in ("formats", "maps", "models") for path in (data_dir / folder).iterdir()]
+    return [path for path in sorted(paths) if file_kind(path) == kind]
 
 
 @pytest.mark.parametrize(
