@@ -133,6 +133,7 @@ def test_a_filament_that_runs_out_of_the_box():
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-6, 0), (1e6, -3e6), (1, 100)])
+@pytest.mark.slow
 def test_scale_and_offset_of_the_density_change_nothing(plain, scale, offset):
     result = fit(
         replace(
@@ -158,6 +159,7 @@ def test_a_map_as_the_search_object(tmp_path):
     assert np.linalg.norm(planted.CENTRES_XYZ - centre_xyz, axis=1).min() < 0.5
 
 
+@pytest.mark.slow
 def test_a_fixed_model_or_a_mask_leaves_only_the_other_copy():
     built = replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0))
     right_half = np.broadcast_to(np.arange(planted.SHAPE_ZYX[2]) > 21, planted.SHAPE_ZYX).astype(np.float32)
@@ -188,6 +190,7 @@ def test_a_stray_atom_is_moved_but_does_not_shape_the_template():
     assert max(planted.errors([s.move(planted.model().positions_xyz) for s in result.solutions])) < 0.4
 
 
+@pytest.mark.slow
 def test_a_wrong_model_is_not_confident():
     assert all(solution.verdict != "confident" for solution in fit(model=planted.model(seed=5)).solutions)
 

@@ -45,6 +45,7 @@ def test_each_filter_reaches_its_own_side():
     assert (of_map, of_template, of_both) == pytest.approx((-plain, -plain, plain), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_comparison_goes_to_fft_and_a_rewritten_ncc_searches_as_ncc():
     own, builtin = (Settings(voxel=3.3, score=score) for score in ("own_scores.compared", "ncc"))
     assert engines.choose_engine(dense_problem(own), 92_160, own) == "fft"

@@ -237,6 +237,7 @@ def test_a_killed_search_resumes_to_the_same_result(stop, status, words, tmp_pat
     np.testing.assert_allclose(poses(tmp_path / "out"), poses(tmp_path / "whole"), atol=0.01)
 
 
+@pytest.mark.slow
 def test_state_is_resumed_only_for_the_same_inputs(words, tmp_path, monkeypatch, capsys):
     steps, advance = [], TerminalMonitor.advance
 

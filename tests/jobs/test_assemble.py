@@ -34,6 +34,7 @@ def ring(copies=3):
     )
 
 
+@pytest.mark.slow
 def test_the_command_places_what_is_there_and_leaves_out_what_is_not(tmp_path, capsys):
     jaxfit.write_map(planted.density(seeds=(0, 1)), tmp_path / "map.mrc")
     for seed in (0, 1):

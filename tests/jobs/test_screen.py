@@ -32,6 +32,7 @@ def library(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_the_right_model_ranks_first_and_a_bad_file_is_listed(library, tmp_path):
     assert main(library) == 0
     rows = jaxfit.read_result(tmp_path / "out").rows

@@ -79,6 +79,7 @@ def test_the_ladder_at_most_halves_and_ends_at_the_map():
     assert refine.ladder(5, 5) == refine.ladder(2, 5) == [5]
 
 
+@pytest.mark.slow
 def test_parameters_of_mixed_precision_are_refined_in_the_highest():
     terms = [squared_distance("single", 3), squared_distance("number", 1)]
     with jax.enable_x64():

@@ -56,6 +56,7 @@ def test_the_map_term_of_one_model_is_minus_its_score():
     assert jax.jit(term)({"poses": refine.rigid_poses([model])}) == pytest.approx(-expected, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_terms_are_made_and_run_in_double_precision():
     models = [in_place(0), in_place(1)]
     with jax.enable_x64():

@@ -82,6 +82,7 @@ def test_the_sweep_recovers_the_hexamer_and_names_its_stand_in(capsys):
     assert stored["config"]["refine"] == Settings().refine
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_and_a_finished_one_only_redraws(searches, monkeypatch):
     words, working = [*SWEEP, "resolutions=[12,13,14]", "output=out"], reca_sweep.place_copies
 
