@@ -3,8 +3,8 @@
     git archive b1d8109 --prefix=released/ | tar -x
     python experiments/two_versions.py FITCASES.py released -o two_versions_cpu.csv
 
-Each version has its own compilation cache. It is empty for the first run of each case, unless
---keep-cache is given. The warm runs take turns, so that a drift of the machine falls on both.
+Each version has its own compilation cache. In each turn it is emptied, and both versions run cold and then
+warm. They alternate in going first, so that a drift of the machine falls on both. The median turn counts.
 """
 
 import argparse
@@ -54,13 +54,15 @@ def compare(name: str, case: dict[str, Any], placed: Path, scratch: Path, args: 
         }
         return timed(lambda: subprocess.run(list(map(str, words)), check=True, **options))[0]
 
-    for version in () if args.keep_cache else checkouts:
-        shutil.rmtree(scratch / f"cache-{version}", ignore_errors=True)
-    first = {version: seconds(version) for version in checkouts}
-    turns = [{version: seconds(version) for version in checkouts} for _ in range(args.repeats)]
-    warm = {version: median(turn[version] for turn in turns) for version in checkouts}
+    turns: dict[str, list[dict[str, float]]] = {"cold": [], "warm": []}
+    for turn in range(args.repeats):
+        for version in checkouts:
+            shutil.rmtree(scratch / f"cache-{version}", ignore_errors=True)
+        for runs in turns.values():
+            runs.append({version: seconds(version) for version in sorted(checkouts, reverse=turn % 2 == 1)})
     row: dict[str, Any] = {"case": name}
-    for state, times in (("first", first), ("warm", warm)):
+    for state, runs in turns.items():
+        times = {version: median(run[version] for run in runs) for version in checkouts}
         row |= {f"{version}_{state}_s": times[version] for version in checkouts}
         row[f"{state}_ratio"] = times["this"] / times["other"]
     for version in () if name in OTHER_COMMANDS else checkouts:
@@ -81,10 +83,7 @@ def main() -> None:
     parser.add_argument(
         "--cases", nargs="+", help="a fit's case first (default: all, and the other commands)"
     )
-    parser.add_argument("--repeats", type=int, default=3, help="warm runs, of which the median counts")
-    parser.add_argument(
-        "--keep-cache", action="store_true", help="let later cases find what earlier ones compiled"
-    )
+    parser.add_argument("--repeats", type=int, default=5, help="turns, of which the median counts")
     args = parser.parse_args()
     listed = [line.split()[0] for line in ask(args.judge, "list").splitlines()]
     names, table = args.cases or [*listed, *OTHER_COMMANDS], Table(args.output)
@@ -94,7 +93,7 @@ def main() -> None:
             source = names[0] if name in OTHER_COMMANDS else name
             case = json.loads(ask(args.judge, "prepare", source, scratch / name))
             table.add(compare(name, case, scratch / names[0] / "other/fit_1.pdb", scratch, args))
-    for column in ("first_ratio", "warm_ratio"):
+    for column in ("cold_ratio", "warm_ratio"):
         ratios = [row[column] for row in table.rows]
         print(f"{column}: geometric mean {geometric_mean(ratios):.3f}, highest {max(ratios):.3f}")
 
