@@ -19,8 +19,8 @@ from benchmarking import Table, timed
 
 from jaxfit.jobs.candidates import Search, make_problem
 from jaxfit.maps.boxes import cut_box
+from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import point_density
-from jaxfit.maps.target import make_target
 from jaxfit.maps.twins import blur
 from jaxfit.models.body import make_body
 from jaxfit.models.reading import read_model

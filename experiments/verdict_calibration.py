@@ -26,8 +26,8 @@ from jaxfit.io.maps import read_map  # noqa: E402
 from jaxfit.io.tables import write_csv  # noqa: E402
 from jaxfit.jobs.fit import fit_body  # noqa: E402
 from jaxfit.jobs.verdict import Evidence  # noqa: E402
+from jaxfit.maps.envelope import make_target  # noqa: E402
 from jaxfit.maps.simulation import simulate_density  # noqa: E402
-from jaxfit.maps.target import make_target  # noqa: E402
 from jaxfit.maps.twins import blur  # noqa: E402
 from jaxfit.models.body import make_body  # noqa: E402
 from jaxfit.ops.density_map import DensityMap  # noqa: E402

@@ -7,7 +7,7 @@ import planted
 from scipy import ndimage
 
 from jaxfit.jobs.candidates import make_problem
-from jaxfit.maps.target import make_target
+from jaxfit.maps.envelope import make_target
 from jaxfit.models.body import make_body
 from jaxfit.search.lowrank import products
 from jaxfit.settings import Settings

@@ -9,10 +9,11 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.io.maps import checked_map, file_kind, read_map, read_mask
+from jaxfit.maps.envelope import make_target
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.residual import without
 from jaxfit.maps.simulation import typical_density
-from jaxfit.maps.target import Target, make_target
+from jaxfit.maps.target import Target
 from jaxfit.models.body import PROTEIN_DENSITY, Body, make_body
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.reading import model_from_structure, read_model, select_atoms

@@ -1,5 +1,6 @@
 """What the public functions return."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ class Solution:
     z_score: float
     share_inside: float  # of the atoms, above the map's contour level
     verdict: str  # "confident", "ambiguous" or "unreliable"
+    supported: float = math.nan  # the share of residues that the map bears out; NaN in results of format 1
+    unsupported: str = ""  # the ranges of the others, as "A:191-376 B:5-20"
 
     def move(self, positions_xyz: Real[np.ndarray, "*points 3"]) -> Float[np.ndarray, "*points 3"]:
         """Where points of the input lie under this placement.
@@ -73,6 +76,8 @@ class Placement:
     model: AtomicModel
     copy: int  # counted from 1
     solution: Solution | None  # None if it could not be placed
+    reason: str = ""  # why not
+    rejected: Solution | None = None  # the best pose that it was refused
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -5,22 +5,18 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxfit.errors import InputError
 from jaxfit.maps import twins
 from jaxfit.maps.boxes import bounding_box
 from jaxfit.maps.cut_edges import continue_past_cut
 from jaxfit.maps.filters import apply_filter, radial_power, regrid, resample
 from jaxfit.maps.of_body import share_within
 from jaxfit.maps.simulation import point_density, typical_density
-from jaxfit.maps.twins import blur
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 from jaxfit.ops.sizes import fft_size
 from jaxfit.settings import Settings
 
-ENVELOPE_RESOLUTION = 10.0  # Å; coarse enough that a molecule is solid
-ENVELOPE_LEVEL = 0.35  # from solvent to molecule; low, so that weak domains stay inside
 TRIM_MARGIN = 10.0  # Å kept round the envelope, on top of one resolution length
 REACH_SHARE = 0.7  # of the overlap that a body has with its own envelope
 
@@ -63,6 +59,8 @@ class Target:
     envelope: DensityMap  # 1 in the molecule, 0 in solvent, on a coarse grid
     solvent: float  # the density outside the envelope
     mask: DensityMap | None = None  # the user's; density outside it is ignored
+    repaired: DensityMap | None = None  # `density` without its bright spots, if it had any
+    warnings: tuple[str, ...] = ()  # about what was left out of the envelope
     _filtered: dict[tuple, FilteredMap] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -76,12 +74,13 @@ class Target:
     @cached_property
     def uncut(self) -> DensityMap:
         """What is filtered and scored."""
-        return continue_past_cut(self.density, self.resolution)
+        return continue_past_cut(self.repaired or self.density, self.resolution)
 
     @cached_property
     def contour(self) -> float:
         """A level that outlines the molecule: halfway from solvent to its typical density."""
-        inside, _ = self._sample_inside(resample(self.density, self.density.voxel_size, box_zyx=self.box_zyx))
+        density = self.repaired or self.density
+        inside, _ = self._sample_inside(resample(density, density.voxel_size, box_zyx=self.box_zyx))
         above = inside[inside > self.solvent].astype(float) - self.solvent
         return self.solvent + (typical_density(above) / 2 if above.size else 0.0)
 
@@ -113,6 +112,7 @@ class Target:
             flip(self.envelope),
             self.solvent,
             self.mask and flip(self.mask),
+            self.repaired and flip(self.repaired),
         )
 
     def filtered(self, resolution: float, voxel_size: float, settings: Settings) -> FilteredMap:
@@ -153,36 +153,3 @@ class Target:
         overlap = overlap[(slice(half - 1, 1 - half),) * 3]  # the box, and one voxel to interpolate towards
         needed = REACH_SHARE * min(float(share_within(body, spun_xyz)), overlap.max())
         return DensityMap(overlap / needed, voxel_size, tuple(np.subtract(coarse.origin_xyz, voxel_size)))
-
-
-def make_target(density: DensityMap, resolution: float, *, mask: DensityMap | None = None) -> Target:
-    blurred_to = max(resolution, ENVELOPE_RESOLUTION)
-    sigma = SIGMA_PER_RESOLUTION * np.sqrt(blurred_to**2 - resolution**2)
-    smooth = resample(density, max(blurred_to / 3, density.voxel_size), sigma=sigma)
-    values = smooth.values_zyx
-    low, high = _two_levels(values)
-    inside = values > low + ENVELOPE_LEVEL * (high - low)
-    solvent = float(np.median(values[~inside]))
-    # Specks of noise would otherwise stretch the search over the whole box.
-    solid = inside & (blur(inside.astype(np.float32), 1.5) > 0.2)
-    inside = solid if solid.any() else inside
-    if mask is not None:
-        inside &= regrid(mask, smooth) > 0.5
-        if not inside.any():
-            raise InputError(
-                f"{mask.name} covers none of the density of {density.name}; check that they overlay"
-            )
-    envelope = DensityMap(inside.astype(np.float32), smooth.voxel_size, smooth.origin_xyz)
-    return Target(density, resolution, envelope, solvent, mask)
-
-
-def _two_levels(values: np.ndarray) -> tuple[float, float]:
-    """The mean of solvent and of molecule, split by Otsu's rule."""
-    ordered = np.sort(values, axis=None).astype(float)
-    # A few very bright voxels, such as a gold bead, must not pass for the molecule.
-    ordered = np.minimum(ordered, ordered[-1 - min(ordered.size // 1000, 200)])
-    below = np.arange(1, ordered.size)
-    sums = np.cumsum(ordered - ordered[0])
-    low, high = sums[:-1] / below, (sums[-1] - sums[:-1]) / below[::-1]
-    split = np.argmax(below * below[::-1] * (high - low) ** 2)
-    return float(low[split] + ordered[0]), float(high[split] + ordered[0])

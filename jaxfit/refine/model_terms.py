@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.io.maps import checked_map
-from jaxfit.maps.target import make_target
+from jaxfit.maps.envelope import make_target
 from jaxfit.maps.template import make_template
 from jaxfit.models.body import Body
 from jaxfit.models.model import AtomicModel

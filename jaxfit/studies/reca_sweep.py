@@ -4,7 +4,8 @@ from functools import lru_cache
 
 from matplotlib.figure import Figure
 
-from jaxfit.maps.target import Target, make_target
+from jaxfit.maps.envelope import make_target
+from jaxfit.maps.target import Target
 from jaxfit.studies.breaking import breaking_table, draw_curves, judged_rows
 from jaxfit.studies.options import Options
 from jaxfit.studies.placement import STAGES, place_copies

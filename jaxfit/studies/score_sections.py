@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxfit.maps.target import make_target
+from jaxfit.maps.envelope import make_target
 from jaxfit.maps.twins import interpolate
 from jaxfit.studies.copies import Copies
 from jaxfit.studies.options import Options

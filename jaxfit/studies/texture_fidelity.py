@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from jaxfit.errors import InputError
+from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import point_density
-from jaxfit.maps.target import make_target
 from jaxfit.maps.twins import interpolate
 from jaxfit.models.assembly_rmsd import assembly_rmsd
 from jaxfit.models.body import Body

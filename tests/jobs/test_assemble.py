@@ -11,9 +11,9 @@ import jaxfit
 from jaxfit.cli import main
 from jaxfit.cli.assemble import split_copies
 from jaxfit.jobs.selection import Candidate, best_set
+from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import simulate_density
 from jaxfit.maps.symmetry import find_symmetry
-from jaxfit.maps.target import make_target
 from jaxfit.models.body import make_body
 from jaxfit.models.poses import Poses
 from jaxfit.models.writing import write_model

@@ -5,7 +5,7 @@ import pytest
 from search_cases import body
 
 from jaxfit.jobs import fit
-from jaxfit.maps.target import make_target
+from jaxfit.maps.envelope import make_target
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import engines
 from jaxfit.settings import Settings

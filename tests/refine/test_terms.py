@@ -9,7 +9,7 @@ from search_cases import body
 
 import jaxfit
 from jaxfit import refine
-from jaxfit.maps.target import make_target
+from jaxfit.maps.envelope import make_target
 from jaxfit.refine.footprint import score_pose
 from jaxfit.refine.fused import CHUNK, make_taps, scores_and_slopes
 from jaxfit.refine.independent import Ladder
