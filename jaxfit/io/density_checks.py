@@ -59,8 +59,13 @@ def _filled(values: np.ndarray, name: str) -> tuple[np.ndarray, int]:
 
 def _skewness(values: np.ndarray) -> float:
     stride = max(1, round((values.size / _SAMPLE_VOXELS) ** (1 / 3)))
-    sample = values[::stride, ::stride, ::stride].astype(np.float64).ravel()
-    if sample.size > 10_000:  # a few dead voxels must not decide
+    rows = values[::stride, ::stride]
+    if rows.shape[2] < 3:
+        return 0.0
+    # The median of three neighbours, since dead voxels must not decide; nor must a few clumps of them.
+    left, middle, right = (rows[..., first : rows.shape[2] - 2 + first : stride] for first in range(3))
+    sample = np.clip(middle, np.minimum(left, right), np.maximum(left, right)).astype(np.float64).ravel()
+    if sample.size > 10_000:
         ends = np.partition(sample, [10, -11])
         sample = np.clip(sample, ends[10], ends[-11])
     sample -= sample.mean()

@@ -1,0 +1,159 @@
+"""Beads, ice and other compact things that are much brighter, or darker, than the molecule."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.maps.regions import binned, cropped, flooded, window
+from jaxfit.maps.twins import blur
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
+
+BRIGHT = 2.5  # times the molecule's peak; blurred to 10 Å, RNA is under twice as dense as protein
+VERY_BRIGHT = 4.0  # beyond the largest metal clusters too
+SMALL = 0.25  # of the molecule's volume
+ROUND = 1.25  # the farthest voxel's distance over the radius of a ball of the same volume
+LUMP_RADIUS = 30.0  # Å; what is larger and not round is taken for the molecule
+FREE = 0.25  # of the molecule's peak; three quarters of the surface of a spot in solvent are below it
+TAIL = 0.005  # of the molecule's peak; a spot ends where it falls by less from one voxel to the next
+LEAST_MOLECULE = 2.0  # cubes of the resolution, above half its peak
+SHELL_VOXELS = 48  # enough for a median, in a shell that is thinner than a voxel
+MOST_SPOTS = 64
+
+
+class Spot(NamedTuple):
+    centre_xyz: np.ndarray
+    radius: float  # Å, out to half its height
+    brightness: float  # its height over the molecule's; negative for a dark one
+
+
+class _Lump(NamedTuple):
+    """The connected voxels above half the height of a peak."""
+
+    centre_xyz: np.ndarray
+    radius: float  # Å, to the farthest
+    voxels: int
+    height: float  # above the solvent
+    surroundings: float  # the upper quartile of the density just outside its tail
+    is_round: bool
+
+
+def find_spots(density: DensityMap, background: float, resolution: float, blurred_to: float) -> list[Spot]:
+    """Take lumps out of the blurred map, highest first, and see whether a much fainter molecule is left.
+
+    The molecule may itself be a lump, so each number of lumps is tried, and the largest that leaves a
+    credible molecule wins.
+    """
+    coarse = binned(density, blurred_to / 2.5)
+    sigma_voxels = SIGMA_PER_RESOLUTION * np.sqrt(blurred_to**2 - resolution**2) / coarse.voxel_size
+    # Some blur is needed at any resolution, against white noise.
+    rest = replace(coarse, values_zyx=blur(coarse.values_zyx - background, max(sigma_voxels, 0.7)))
+    lumps: list[_Lump] = []
+    spots: list[Spot] = []
+    while len(lumps) < MOST_SPOTS and (lump := _take_lump(rest)):
+        lumps.append(lump)
+        peak, depth = float(rest.values_zyx.max()), -float(rest.values_zyx.min())
+        if peak < 1.5 * depth:  # noise and ripples reach as far down as up; a molecule does not
+            if depth < 10 * np.median(abs(rest.values_zyx)):  # nor is any dark spot left
+                break
+            continue
+        # The scraps that lumps leave behind are thin, and so are ripples.
+        voxels = int((blur((rest.values_zyx > peak / 2).astype(np.float32), 1.0) > 0.5).sum())
+        is_molecule = voxels * rest.voxel_size**3 > LEAST_MOLECULE * blurred_to**3
+        if is_molecule and all(_is_spot(lump, peak, voxels) for lump in lumps):
+            spots = [Spot(lump.centre_xyz, lump.radius, lump.height / peak) for lump in lumps]
+    return spots
+
+
+def _is_spot(lump: _Lump, peak: float, molecule_voxels: int) -> bool:
+    """A spot is round, small and free in the solvent; if very bright, it may lack one of the three."""
+    signs = sum([lump.is_round, lump.voxels < SMALL * molecule_voxels, lump.surroundings < FREE * peak])
+    # A speck is no molecule, so it cannot make a spot of something far larger.
+    credible = molecule_voxels > lump.voxels / 10
+    return credible and signs >= 2 and abs(lump.height) > peak * (BRIGHT if signs == 3 else VERY_BRIGHT)
+
+
+def _take_lump(rest: DensityMap) -> _Lump | None:
+    """Describe the highest or deepest peak and set it to zero in place, unless it is a sprawling thing."""
+    values = rest.values_zyx
+    top_zyx = np.array(np.unravel_index(abs(values).argmax(), values.shape))
+    height = float(values[tuple(top_zyx)])
+    if height == 0:
+        return None
+    reach = 2 * LUMP_RADIUS
+    while True:
+        box = window(rest, rest.to_xyz(top_zyx) + np.array([[-reach], [reach]]))
+        first_zyx = np.array([side.start for side in box])
+        part = values[box] / height
+        index_zyx = np.argwhere(flooded(part == 1, part > 0.5)) + first_zyx
+        centre_zyx = index_zyx.mean(0)
+        radius_voxels = float(np.linalg.norm(index_zyx - centre_zyx, axis=1).max())
+        is_round = radius_voxels < ROUND * (len(index_zyx) * 3 / (4 * np.pi)) ** (1 / 3) + 0.5
+        radius = (radius_voxels + 0.5) * rest.voxel_size
+        if not is_round and radius > LUMP_RADIUS:
+            return None
+        if 2 * radius < reach:
+            break
+        reach *= 2  # the window may have cut it
+    centre_xyz = rest.to_xyz(centre_zyx)
+    ball = _ball(rest, centre_xyz, radius, np.sign(height), TAIL * abs(height) / 100)
+    values[ball.box][ball.inside] = 0
+    surroundings = float(np.quantile(ball.rim, 0.75))
+    return _Lump(centre_xyz, radius, len(index_zyx), height, surroundings, bool(is_round))
+
+
+def without_spots(density: DensityMap, spots: list[Spot], background: float) -> DensityMap:
+    """A copy in which each spot has the median density of its surroundings.
+
+    Its tail, which may reach into the molecule, is subtracted instead, shell by shell.
+    """
+    mended = replace(density, values_zyx=density.values_zyx.copy())
+    for spot in spots:
+        sign = np.sign(spot.brightness)
+        near = cropped(mended, spot.centre_xyz + np.array([[-1], [1]]) * spot.radius)
+        heights = sign * (near.values_zyx - background)
+        weights = np.maximum(heights - heights.max() / 2, 0)
+        if not weights.any():  # it went with a neighbour
+            continue
+        centre_xyz = near.to_xyz(np.average(np.argwhere(weights), 0, weights[weights > 0]))
+        peak = float(heights.max()) / abs(spot.brightness)
+        ball = _ball(mended, centre_xyz, spot.radius, sign, TAIL * peak)
+        values, level = mended.values_zyx[ball.box], np.median(ball.rim)
+        old, distances = values[ball.inside], ball.distances[ball.inside]
+        excess = _radial_median(old, distances) - level
+        is_tail = (distances > spot.radius) & (abs(excess) < peak / 2)
+        values[ball.inside] = np.where(is_tail, old - excess, level)
+    return mended
+
+
+def _radial_median(values: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    """For each voxel, the median of those at about its distance."""
+    shells = np.array_split(np.argsort(distances), 1 + len(values) // SHELL_VOXELS)
+    medians = [(distances[shell].mean(), np.median(values[shell])) for shell in shells]
+    return np.interp(distances, *np.transpose(medians))
+
+
+class _Ball(NamedTuple):
+    box: tuple[slice, ...]
+    distances: np.ndarray  # Å from the centre, over the box
+    inside: np.ndarray  # boolean, over the box
+    rim: np.ndarray  # the values just outside
+
+
+def _ball(
+    density: DensityMap, centre_xyz: np.ndarray, radius: float, sign: float, least_fall: float
+) -> _Ball:
+    """The ball at whose surface the median of a shell of voxels stops falling, from `radius` Å outward."""
+    farthest = 3 * radius + 2 * density.voxel_size  # there a Gaussian is down to a five-hundredth
+    box = window(density, centre_xyz + np.array([[-1], [1]]) * (farthest + density.voxel_size))
+    values = density.values_zyx[box]
+    z, y, x = (axis - at for axis, at in zip(np.ogrid[box], density.to_index_zyx(centre_xyz), strict=True))
+    distances = np.sqrt(z**2 + y**2 + x**2) * density.voxel_size
+    level, end, rim = np.inf, radius, values.ravel()
+    for start in np.arange(radius, farthest, density.voxel_size):
+        shell = values[(distances > start) & (distances <= start + density.voxel_size)]
+        if not shell.size or level - (level := sign * np.median(shell)) < least_fall:
+            break
+        end, rim = start, shell
+    return _Ball(box, distances, distances <= end, rim)
