@@ -1,0 +1,181 @@
+"""The resolution of a map: from the map alone, from its half maps, or from atoms placed in it."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxfit.errors import InputError
+from jaxfit.maps.envelope import make_target
+from jaxfit.maps.falloff import LONGEST_LENGTH, crossing, falloff_frequency, protein_power, smoothed
+from jaxfit.maps.filters import regrid, resample
+from jaxfit.maps.regions import cropped, dilated
+from jaxfit.maps.shells import compare_shells
+from jaxfit.maps.simulation import point_density, typical_density
+from jaxfit.maps.target import Target
+from jaxfit.maps.twins import blur
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
+
+HALF_MAP_FSC = 0.143  # Rosenthal and Henderson's criterion
+MODEL_FSC = 0.5  # the same criterion, between a map and a perfect model
+CHANCE_FSC = 0.25  # what a few terms reach by chance; to follow it lower would make false cliffs
+LEAST_SIGNAL = 1 / 3  # 0.143 again, as the signal's power over the noise's
+SIDE_VOXELS = 80  # of the cube whose spectrum is taken, which bounds the time
+ZOOM = 2.5  # by which that cube shrinks while the map has more detail than it holds
+TAPER_VOXELS = 6  # at the faces of a box, which would otherwise leak power to every frequency
+SOLVENT_GAPS_VOXELS = (4, 2, 1)  # of the envelope's grid, between it and what counts as solvent
+LEAST_SOLVENT_SHARE = 0.02  # of the cube; from less, the noise is not measured
+# Measured over stated. Unsharpened and heavily filtered maps look coarser than their FSC, and few look finer.
+PLAUSIBLE_RATIOS = (1 / 1.45, 1.6)
+MOST_COARSENING = 1.2  # by a model, whose own errors look like a lack of resolution
+
+
+def apparent_resolution(density: DensityMap, mask: DensityMap | None = None) -> float:
+    """The resolution in Å, from the map alone."""
+    return target_resolution(make_target(density, 2 * density.voxel_size, mask=mask))
+
+
+def target_resolution(target: Target) -> float:
+    """`apparent_resolution` for a map whose envelope is known. Its stated resolution hardly matters."""
+    finest = target.density.voxel_size
+    voxel_size = max(finest, finest * float(np.ptp(target.box_zyx, axis=0).max()) / SIDE_VOXELS)
+    box_zyx = target.box_zyx
+    while True:
+        resolution = _from_spectrum(target, voxel_size, box_zyx)
+        # A coarser grid filters out what is finer than 2.5 of its voxels, and that edge is not the map's.
+        if voxel_size == finest or resolution > 4 * voxel_size:
+            return max(resolution, 2 * finest)
+        voxel_size = max(finest, voxel_size / ZOOM)
+        middle_zyx = np.rint(target.density.to_index_zyx(_thickest_xyz(target))).astype(int)
+        half = int(SIDE_VOXELS / 2 * voxel_size / finest)
+        box_zyx = np.clip([middle_zyx - half, middle_zyx + half - 1], *target.box_zyx)
+
+
+def _thickest_xyz(target: Target) -> np.ndarray:
+    """Where the envelope is fullest. The centre would not do, since a capsid is empty there."""
+    envelope = target.envelope
+    fullness = blur(envelope.values_zyx, 6.0)
+    return envelope.to_xyz(np.array(np.unravel_index(fullness.argmax(), fullness.shape)))
+
+
+def _from_spectrum(target: Target, voxel_size: float, box_zyx: np.ndarray) -> float:
+    """With the power P of the molecule, N of solvent and P₀ of any protein, the gain is (P − N) / P₀."""
+    density = resample(target.repaired or target.density, voxel_size, box_zyx=box_zyx)
+    values = density.values_zyx - np.float32(target.solvent)
+    molecule, solvent = _soft_envelope(target, density) * _taper(density), _soft_solvent(target, density)
+    shells = compare_shells(_in_cube(values * molecule), _in_cube(values * solvent), voxel_size)
+    kept = shells.frequencies >= min(max(1 / LONGEST_LENGTH, shells.frequencies[1]), shells.frequencies[-2])
+    frequencies, power = shells.frequencies[kept], shells.power_a[kept] + np.finfo(float).tiny
+    noise = smoothed(shells.power_b[kept]) * np.sum(molecule**2) / max(np.sum(solvent**2), 1)
+    # What falls as steeply as the molecule is its fringe, or was blurred with it. Only a floor hides it.
+    noise = np.minimum(noise, np.interp(1.5 * frequencies, frequencies, noise))
+    noise_shares = smoothed(noise / power)
+    if noise_shares.min() > LEAST_SIGNAL:  # that is no solvent, but more of the molecule
+        return 1 / falloff_frequency(frequencies, power / protein_power(frequencies))
+    signal = np.maximum(power - noise, 0.1 * power)  # a smaller difference is within the error of either
+    fallen = falloff_frequency(frequencies, signal / protein_power(frequencies))
+    best = noise_shares.argmin()
+    drowned = crossing(frequencies[best:], -noise_shares[best:], -1 / (1 + LEAST_SIGNAL))
+    return 1 / min(fallen, drowned)
+
+
+def half_map_resolution(half_a: DensityMap, half_b: DensityMap, target: Target) -> float:
+    """Where the FSC of two half maps on the target's grid falls to 0.143, under its softened envelope."""
+    halves = [resample(half, half.voxel_size, box_zyx=target.box_zyx) for half in (half_a, half_b)]
+    weights = _soft_envelope(target, halves[0]) * _taper(halves[0])
+    a, b = (_in_cube(_centred(half.values_zyx, weights)) for half in halves)
+    shells = compare_shells(a, b, half_a.voxel_size)
+    return 1 / crossing(shells.frequencies[1:], shells.correlations[1:], HALF_MAP_FSC)
+
+
+def fitted_resolution(target: Target, positions_xyz: np.ndarray, masses: np.ndarray) -> float:
+    """The resolution in Å to which the map follows atoms that are placed in it.
+
+    With A the map and B the atoms' unblurred density, both under a soft mask round the atoms, it is the
+    coarser of two lengths: where their FSC falls to half its height, and where the gain (Re A B* / |B|²)²
+    falls off. Noise limits the first, and blur the second. Errors of the model make both too coarse.
+    """
+    positions_xyz, masses = positions_xyz[masses > 0], masses[masses > 0]
+    softness = max(target.resolution, 6.0)  # Å; the mask must not follow single side chains
+    corners_xyz = np.stack([positions_xyz.min(0) - 2 * softness, positions_xyz.max(0) + 2 * softness])
+    density = cropped(target.uncut, corners_xyz)
+    density = resample(density, max(density.voxel_size, target.resolution / 6))
+    sharpest = 2 * density.voxel_size
+    model = point_density(positions_xyz, masses, sharpest, like=density).values_zyx
+    if not model.any() or min(model.shape) < 4:
+        raise InputError(f"the model lies outside {target.density.name}; place it first, with jaxfit fit")
+    sigma_voxels = softness / 2.5 / density.voxel_size
+    solid = blur(model, sigma_voxels)
+    weights = blur((solid > 0.15 * typical_density(solid)).astype(np.float32), sigma_voxels) * _taper(density)
+    if target.mask is not None:
+        weights *= blur(regrid(target.mask, density), sigma_voxels)
+    values = density.values_zyx - np.float32(target.solvent)
+    shells = compare_shells(_in_cube(values * weights), _in_cube(model * weights), density.voxel_size)
+    frequencies, correlations = shells.frequencies[1:], smoothed(shells.correlations[1:])
+    # Spreading on a grid and the blur to `sharpest` together are about this Gaussian.
+    own_blur = np.exp(-((2 * np.pi * SIGMA_PER_RESOLUTION * sharpest * frequencies) ** 2))
+    power_ratios = shells.power_a[1:] / (shells.power_b[1:] + np.finfo(float).tiny)
+    gains = np.maximum(shells.correlations[1:], CHANCE_FSC) ** 2 * power_ratios * own_blur
+    best = int(correlations.argmax())
+    unrelated = crossing(frequencies[best:], correlations[best:], MODEL_FSC * correlations[best])
+    return 1 / min(falloff_frequency(frequencies, gains), unrelated)
+
+
+def corrected_resolution(apparent: float, fitted: float) -> float:
+    """The resolution in Å once a model has been placed.
+
+    Detail that agrees with a model is real, so a finer `fitted` holds. A coarser one may be the model's
+    fault, so it moves the estimate only halfway, and by at most a fifth.
+    """
+    return min(fitted, float(np.sqrt(apparent * fitted)), MOST_COARSENING * apparent)
+
+
+def contradiction(stated: float, measured: float) -> bool:
+    """Whether two resolutions differ by more than the measurement can explain."""
+    return not PLAUSIBLE_RATIOS[0] <= measured / stated <= PLAUSIBLE_RATIOS[1]
+
+
+def _soft_envelope(target: Target, like: DensityMap) -> np.ndarray:
+    """1 on the molecule, falling to 0 over about 10 Å or one resolution length."""
+    return _softened(target.envelope, dilated(target.envelope.values_zyx, 2), like)
+
+
+def _soft_solvent(target: Target, like: DensityMap) -> np.ndarray:
+    """Weights for the noise: as far from the molecule as the box allows, in the mask, and not in padding."""
+    step = max(1, int(like.voxel_size / target.density.voxel_size)) * 2
+    sample = target.density.values_zyx[::step, ::step, ::step]
+    thin = DensityMap(sample, step * target.density.voxel_size, target.density.origin_xyz)
+    thin = cropped(thin, like.to_xyz(np.array([(0, 0, 0), like.values_zyx.shape])))
+    varies = dilated(thin.values_zyx, 1) > -dilated(-thin.values_zyx, 1)
+    usable = _softened(thin, 1 - dilated(~varies, 1).astype(np.float32), like) * _taper(like)
+    if target.mask is not None:
+        usable *= blur(regrid(target.mask, like), 1.5) ** 2
+    for steps in SOLVENT_GAPS_VOXELS:
+        weights = usable * (1 - _softened(target.envelope, dilated(target.envelope.values_zyx, steps), like))
+        if np.mean(weights**2) > LEAST_SOLVENT_SHARE:
+            return weights
+    return np.zeros_like(usable)
+
+
+def _softened(grid: DensityMap, region_zyx: np.ndarray, like: DensityMap) -> np.ndarray:
+    return blur(regrid(replace(grid, values_zyx=blur(region_zyx, 1.0)), like), 1.0)
+
+
+def _taper(density: DensityMap) -> np.ndarray:
+    def along(size: int) -> np.ndarray:
+        depth = np.minimum(np.arange(size), np.arange(size)[::-1]) + 0.5
+        return np.sin(np.pi / 2 * np.minimum(depth / min(TAPER_VOXELS, size / 4), 1)).astype(np.float32) ** 2
+
+    z, y, x = map(along, density.values_zyx.shape)
+    return z[:, None, None] * y[:, None] * x
+
+
+def _centred(values_zyx: np.ndarray, weights_zyx: np.ndarray) -> np.ndarray:
+    """An offset would add the mask's own spectrum, which both halves share."""
+    return (values_zyx - np.float32(np.average(values_zyx, weights=1.001 - weights_zyx))) * weights_zyx
+
+
+def _in_cube(values_zyx: np.ndarray) -> np.ndarray:
+    """Padded towards a cube, since the shortest side sets the width of the shells."""
+    side = min(max(*values_zyx.shape, 32), SIDE_VOXELS)
+    return np.pad(values_zyx, [(0, max(side - size, 0)) for size in values_zyx.shape])
