@@ -10,8 +10,9 @@ from jaxfit.maps.twins import blur
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 
-BRIGHT = 2.5  # times the molecule's peak; blurred to 10 Å, RNA is under twice as dense as protein
-VERY_BRIGHT = 4.0  # beyond the largest metal clusters too
+# Times the molecule's peak. Blurred to 10 Å, RNA stays under 2.5, and the largest metal clusters under 4.
+BRIGHTNESS_BY_SIGNS = {3: 2.5, 2: 4.0, 1: 8.0}
+LARGEST = 10  # times the molecule's volume; a speck cannot make a spot of something far larger
 SMALL = 0.25  # of the molecule's volume
 ROUND = 1.25  # the farthest voxel's distance over the radius of a ball of the same volume
 LUMP_RADIUS = 30.0  # Å; what is larger and not round is taken for the molecule
@@ -58,20 +59,26 @@ def find_spots(density: DensityMap, background: float, resolution: float, blurre
             if depth < 10 * np.median(abs(rest.values_zyx)):  # nor is any dark spot left
                 break
             continue
-        # The scraps that lumps leave behind are thin, and so are ripples.
-        voxels = int((blur((rest.values_zyx > peak / 2).astype(np.float32), 1.0) > 0.5).sum())
+        voxels = _solid_voxels(rest.values_zyx, peak)
         is_molecule = voxels * rest.voxel_size**3 > LEAST_MOLECULE * blurred_to**3
         if is_molecule and all(_is_spot(lump, peak, voxels) for lump in lumps):
             spots = [Spot(lump.centre_xyz, lump.radius, lump.height / peak) for lump in lumps]
     return spots
 
 
+def _solid_voxels(values_zyx: np.ndarray, peak: float) -> int:
+    """The size of what hangs together with the peak. Ripples and scraps are thin, and noise is in pieces."""
+    joined = flooded(values_zyx == peak, values_zyx > peak / 3) & (values_zyx > peak / 2)
+    return int((blur(joined.astype(np.float32), 1.0) > 0.5).sum())
+
+
 def _is_spot(lump: _Lump, peak: float, molecule_voxels: int) -> bool:
-    """A spot is round, small and free in the solvent; if very bright, it may lack one of the three."""
-    signs = sum([lump.is_round, lump.voxels < SMALL * molecule_voxels, lump.surroundings < FREE * peak])
-    # A speck is no molecule, so it cannot make a spot of something far larger.
-    credible = molecule_voxels > lump.voxels / 10
-    return credible and signs >= 2 and abs(lump.height) > peak * (BRIGHT if signs == 3 else VERY_BRIGHT)
+    """A spot is round, small and free in the solvent. The brighter it is, the fewer of these it needs."""
+    is_small = lump.voxels < SMALL * molecule_voxels
+    if not (lump.is_round or is_small) or lump.voxels > LARGEST * molecule_voxels:
+        return False
+    signs = sum([lump.is_round, is_small, lump.surroundings < FREE * peak])
+    return abs(lump.height) > BRIGHTNESS_BY_SIGNS[signs] * peak
 
 
 def _take_lump(rest: DensityMap) -> _Lump | None:

@@ -163,6 +163,11 @@ def test_a_round_molecule_is_no_bead(weak, sigma):
     assert share_inside(target, CENTRE_XYZ[None]) == 1
 
 
+def test_noise_that_was_clipped_at_zero_is_no_fainter_molecule():
+    values = np.maximum(ball(clean(), CENTRE_XYZ, 16, 4) + noise(clean(), 0.04, 1.5), 0)
+    assert make_target(replace(clean(), values_zyx=values), 15.0).repaired is None
+
+
 @pytest.mark.parametrize("side", [110.0, 160.0, pytest.param(400.0, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("sigma", "colour_voxels"), [(0.15, 0), (0.5, 0), (1.0, 0), (0.12, 1.2), (0.16, 1.2), (0.08, 3)]
