@@ -1,0 +1,10 @@
+"""A map's point group or helical symmetry, and the copies of a pose that it implies.
+
+docs/symmetry.md has the method and the conventions.
+"""
+
+from jaxfit.maps.symmetry.find import find_symmetry
+from jaxfit.maps.symmetry.names import check_symmetry_name, point_group
+from jaxfit.maps.symmetry.result import Symmetry
+
+__all__ = ["Symmetry", "check_symmetry_name", "find_symmetry", "point_group"]

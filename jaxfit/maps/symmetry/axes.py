@@ -1,0 +1,111 @@
+"""Where the axes of a map's symmetry may lie, and what order each may have."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import fft
+from scipy.spatial.transform import Rotation
+
+from jaxfit.maps.symmetry.geometry import GOLDEN_ANGLE_RAD, Frame, frame_along, turns_about_z
+from jaxfit.maps.symmetry.names import HIGHEST_ORDER
+from jaxfit.maps.symmetry.refinement import refine_rotations, unit
+from jaxfit.maps.symmetry.specimen import Detail, Specimen, descent
+
+COARSE_RADII = 1 / 3  # the resolution at which a search starts, in radii of gyration
+MIDDLE_RADII = 1 / 8  # and that at which even a capsid's surface has features
+SCAN_STEP = 0.2  # resolution lengths between neighbouring axes, at the radius of gyration
+SCAN_POINTS, RESCORED_AXES = 128, 100  # a few points find the axes that are worth reading all of them for
+REFINED_POINTS = 512
+RINGS = 128  # whose spectra give an axis its order
+DISTINCT = np.cos(np.radians(8))  # axes nearer than this refine to the same one
+
+
+def inertia_axes(specimen: Specimen) -> list[Frame]:
+    """The envelope's principal axes, among which is the main axis of any Cn, Dn or long helix."""
+    inside_xyz, centre_xyz = specimen.inside_xyz, specimen.centre_xyz
+    sets_xyz = [inside_xyz]
+    if len(specimen.cut_xyz):
+        # The box cuts a tilted filament aslant, which tilts its axes. A ball does not.
+        reach = np.linalg.norm(specimen.cut_xyz - centre_xyz, axis=1).min()
+        sets_xyz.append(inside_xyz[np.linalg.norm(inside_xyz - centre_xyz, axis=1) <= reach])
+    frames: list[Frame] = []
+    for points_xyz in sets_xyz:
+        if len(points_xyz):
+            offsets_xyz = points_xyz - points_xyz.mean(0)
+            directions_xyz = np.linalg.eigh(offsets_xyz.T @ offsets_xyz).eigenvectors.T
+            frames += [frame_along(direction_xyz, points_xyz.mean(0)) for direction_xyz in directions_xyz]
+    return frames
+
+
+def roundest_axis(specimen: Specimen, finest: int) -> Frame:
+    """The axis about which the map is most nearly a solid of revolution."""
+    turns, points_xyz = (
+        turns_about_z(GOLDEN_ANGLE_RAD * np.arange(1, 4)),
+        specimen.points_xyz[:REFINED_POINTS],
+    )
+    first, *rest = descent(specimen.level_near(COARSE_RADII * specimen.radius), finest)
+    best = max(
+        (
+            refine_rotations(specimen.detail(first), points_xyz, frame, turns)
+            for frame in inertia_axes(specimen)
+        ),
+        key=lambda placed: placed.correlation,
+    )
+    for level in rest:
+        best = refine_rotations(specimen.detail(level), points_xyz, best.frame, turns)
+    return best.frame
+
+
+def scan_axes(specimen: Specimen, detail: Detail, order: int, count: int) -> list[Frame]:
+    """The best few of all axes through the centroid, by the correlation under a turn of 1/`order`."""
+    step_rad = SCAN_STEP * min(detail.resolution / specimen.radius, COARSE_RADII)
+    index = np.arange(int(2 * np.pi / step_rad**2))
+    heights, angles_rad = (index + 0.5) / len(index), index * GOLDEN_ANGLE_RAD  # a spiral on a hemisphere
+    widths = np.sqrt(1 - heights**2)
+    directions_xyz = np.stack([widths * np.cos(angles_rad), widths * np.sin(angles_rad), heights], axis=1)
+
+    # The spherical average agrees under every turn, and would drown the relief on a shell.
+    offsets_xyz, values = specimen.points_xyz - specimen.centre_xyz, detail.read(specimen.points_xyz)
+    shells = (np.linalg.norm(offsets_xyz, axis=1) / (detail.density.voxel_size / 2)).astype(int)
+    average = np.bincount(shells, values)[shells] / np.bincount(shells)[shells]
+
+    for points in (SCAN_POINTS, 8 * SCAN_POINTS):
+        turns = Rotation.from_rotvec(directions_xyz * 2 * np.pi / order).as_matrix()
+        turned = detail.read(offsets_xyz[:points] @ turns.mT + specimen.centre_xyz)
+        correlations = unit(turned - average[:points]) @ unit((values - average)[:points])
+        directions_xyz = directions_xyz[np.argsort(-correlations)[:RESCORED_AXES]]
+    return distinct([frame_along(xyz, specimen.centre_xyz) for xyz in directions_xyz], count)
+
+
+def distinct(frames: Sequence[Frame], count: int) -> list[Frame]:
+    """The first `count` frames whose axes differ from those before."""
+    kept: list[Frame] = []
+    for frame in frames:
+        if len(kept) < count and all(abs(frame.axis_xyz @ other.axis_xyz) < DISTINCT for other in kept):
+            kept.append(frame)
+    return kept
+
+
+def order_scores(detail: Detail, points_xyz: np.ndarray, frame: Frame) -> dict[int, float]:
+    """For each order n, the least correlation under the turns of Cn about the frame's axis.
+
+    With P(m) the power of m waves round a ring, summed over rings through the points, the correlation
+    of the map's relief under a turn by a is  Σ P(m) cos(m a) / Σ P(m),  over m > 0.
+    """
+    radii, heights = frame.radii(points_xyz[:RINGS]), frame.heights(points_xyz[:RINGS])
+    count = fft.next_fast_len(8 + int(2 * np.pi * radii.max() / detail.density.voxel_size))
+    power = (abs(fft.rfft(detail.read(frame.rings_xyz(radii, heights, count)))[:, 1:]) ** 2).sum(0)
+    power /= max(power.sum(), 1e-30)
+    waves = np.arange(1, len(power) + 1)
+    return {
+        order: float(
+            (np.cos(np.outer(np.arange(1, order // 2 + 1) * 2 * np.pi / order, waves)) @ power).min()
+        )
+        for order in range(2, min(HIGHEST_ORDER, len(power)) + 1)
+    }
+
+
+def likely_orders(scores: dict[int, float]) -> list[int]:
+    """Highest first. A true order scores as its divisors do, so all those near the best are listed."""
+    best = max(scores.values())
+    return sorted((order for order, score in scores.items() if score >= best - abs(best) / 4), reverse=True)

@@ -1,0 +1,150 @@
+"""The map as the search for symmetry reads it: points in the molecule, and its detail at any resolution."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+from jaxfit.maps import twins
+from jaxfit.maps.boxes import bounding_box
+from jaxfit.maps.filters import regrid, resample
+from jaxfit.maps.target import Target
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
+
+POINTS = 4096  # in the molecule and in the solvent; a correlation over them is good to about 0.02
+VOXELS_PER_RESOLUTION = 4  # at which linear interpolation loses little
+LEVEL_RATIO = math.sqrt(2)  # between the resolutions of neighbouring levels
+LEAST_BLUR = 0.7  # resolution lengths; without any, the Laplacian would show mostly the noise beyond them
+SOLVENT_MARGIN = 20.0  # Å kept round the envelope, on top of two resolution lengths, to measure noise in
+CLEAR = 0.6  # resolution lengths from the envelope, within which the molecule itself still shows
+MEDIAN_SQUARE = 0.455  # of a normal variable of variance 1
+
+
+class Detail(NamedTuple):
+    """The Laplacian of the map at one resolution."""
+
+    density: DensityMap
+    resolution: float
+    noise_variance: float  # in the solvent next to the molecule
+
+    def read(self, points_xyz: np.ndarray) -> np.ndarray:
+        """The values at points (..., 3); zero outside the box."""
+        index_zyx = np.moveaxis(self.density.to_index_zyx(points_xyz), -1, 0)
+        return ndimage.map_coordinates(self.density.values_zyx, index_zyx, float, order=1)
+
+    def covers(self, points_xyz: np.ndarray) -> np.ndarray:
+        """Whether points (..., 3) are so far inside the box that the filter did not feel its faces."""
+        margin = self.resolution / 2 / self.density.voxel_size
+        index_zyx, last = self.density.to_index_zyx(points_xyz), np.subtract(self.density.values_zyx.shape, 1)
+        return ((index_zyx >= margin) & (index_zyx <= last - margin)).all(-1)
+
+
+class Specimen:
+    """A target's molecule.
+
+    Attributes:
+        inside_xyz: Every voxel of the envelope.
+        cut_xyz: Those of them on a face of the box.
+        points_xyz: Random points in the envelope, so that the first few are a fair sample too.
+        centre_xyz: The envelope's centroid.
+        radius: Its radius of gyration, in Å.
+        box_xyz: The map's lowest and highest corner.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target, envelope, rng = target, target.envelope, np.random.default_rng(0)
+        inside = envelope.values_zyx > 0
+        inside = inside if inside.any() else ~inside
+        index_zyx = np.argwhere(inside)
+        self.inside_xyz = envelope.to_xyz(index_zyx)
+        self.centre_xyz = self.inside_xyz.mean(0)
+        self.radius = max(float(np.linalg.norm(self.inside_xyz.std(0))), target.resolution)
+        jitter_xyz = rng.uniform(-0.5, 0.5, (POINTS, 3)) * envelope.voxel_size
+        self.points_xyz = rng.choice(self.inside_xyz, POINTS) + jitter_xyz
+
+        last_zyx = np.subtract(target.density.values_zyx.shape, 1)
+        self.box_xyz = target.density.to_xyz(np.stack([0 * last_zyx, last_zyx]))
+        to_face = abs(self.inside_xyz[:, None] - self.box_xyz).min((1, 2))
+        self.cut_xyz = self.inside_xyz[to_face < envelope.voxel_size]
+
+        margin = SOLVENT_MARGIN + 2 * target.resolution
+        corners_xyz = envelope.to_xyz(bounding_box(inside)) + np.array([[-margin], [margin]])
+        self._crop_zyx = np.clip(np.rint(target.density.to_index_zyx(corners_xyz)), 0, last_zyx).astype(int)
+        self._around_xyz = rng.uniform(*target.density.to_xyz(self._crop_zyx), (4 * POINTS, 3))
+        self._to_molecule = ndimage.map_coordinates(
+            ndimage.distance_transform_edt(~inside, envelope.voxel_size),
+            envelope.to_index_zyx(self._around_xyz).T,
+            order=1,
+            mode="nearest",
+        )
+        self._blurred: dict[int, DensityMap] = {}
+        self._details: dict[int, Detail] = {}
+
+    def level_near(self, resolution: float) -> int:
+        """Level 0 is the map's own resolution, and each further one is `LEVEL_RATIO` times as coarse."""
+        return max(0, round(math.log(resolution / self.target.resolution, LEVEL_RATIO)))
+
+    def finest_level(self, most_voxels: int) -> int:
+        """The finest level of about that size or less that the map's own voxels can show."""
+        extents = (self._crop_zyx[1] - self._crop_zyx[0] + 1) * self.target.density.voxel_size
+        voxel_size = (float(extents.prod()) / most_voxels) ** (1 / 3)
+        return self.level_near(max(VOXELS_PER_RESOLUTION * voxel_size, 2 * self.target.density.voxel_size))
+
+    def quiet_level(self, finest: int, coarsest: int) -> int:
+        """The finest level at which the molecule has more signal than noise, or else the coarsest."""
+        for level in range(finest, coarsest):
+            detail = self.detail(level)
+            if detail.read(self.points_xyz).var() > 2 * detail.noise_variance:
+                return level
+        return max(finest, coarsest)
+
+    def detail(self, level: int) -> Detail:
+        if level not in self._details:
+            blurred, resolution = self._blur(level), self.resolution(level)
+            density = DensityMap(twins.laplacian(blurred.values_zyx), blurred.voxel_size, blurred.origin_xyz)
+            detail = Detail(density, resolution, 0.0)
+            noise_variance = self._noise_variance(detail)
+            if self.target.mask is not None:
+                density.values_zyx[...] *= regrid(self.target.mask, density)
+            self._details[level] = detail._replace(noise_variance=noise_variance)
+        return self._details[level]
+
+    def resolution(self, level: int) -> float:
+        return self.target.resolution * LEVEL_RATIO**level
+
+    def _blur_variance(self, level: int) -> float:
+        lengths_squared = LEVEL_RATIO ** (2 * level) - 1 + LEAST_BLUR**2
+        return lengths_squared * (SIGMA_PER_RESOLUTION * self.target.resolution) ** 2
+
+    def _blur(self, level: int) -> DensityMap:
+        """From the nearest finer level there is, which is far smaller than the map."""
+        voxel_size, variance = self.resolution(level) / VOXELS_PER_RESOLUTION, self._blur_variance(level)
+        finer = max((known for known in self._blurred if known < level), default=None)
+        if finer is None:
+            blurred = resample(self.target.uncut, voxel_size, sigma=variance**0.5, box_zyx=self._crop_zyx)
+        else:
+            sigma = (variance - self._blur_variance(finer)) ** 0.5
+            blurred = resample(self._blurred[finer], voxel_size, sigma=sigma)
+        self._blurred[level] = blurred
+        return blurred
+
+    def _noise_variance(self, detail: Detail) -> float:
+        """From just beyond the blurred molecule, since a map is often masked further out.
+
+        The median keeps weak density outside the envelope from passing for noise. A box that is too
+        tight to show solvent counts as free of noise, which can hide a symmetry but cannot invent one.
+        """
+        clear = detail.covers(self._around_xyz) & (self._to_molecule > CLEAR * detail.resolution)
+        if clear.sum() < POINTS // 16:
+            return 0.0
+        distances, points_xyz = self._to_molecule[clear], self._around_xyz[clear]
+        beyond = np.flatnonzero(distances >= min(detail.resolution, np.median(distances)))
+        shell = beyond[np.argsort(distances[beyond])[:POINTS]]
+        return float(np.median(detail.read(points_xyz[shell]) ** 2)) / MEDIAN_SQUARE
+
+
+def descent(coarsest: int, finest: int) -> list[int]:
+    """Levels from coarse to fine in steps of two, which is as far as one refinement can reach."""
+    return [*range(coarsest, finest, -2), finest]
