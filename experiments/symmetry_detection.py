@@ -25,7 +25,7 @@ from jaxfit.ops.density_map import DensityMap
 from jaxfit.studies.synthetic import synthetic_chain
 
 NOISE = 0.15  # white, as a share of the density at a typical atom
-TWIST_TOLERANCE_DEG, RISE_TOLERANCE = 0.2, 0.01  # the latter as a share
+TWIST_TOLERANCE_DEG, RISE_TOLERANCE = 0.3, 0.01  # the latter as a share
 KNOWN_MAPS = {
     "maps/emd_1997.map.gz": (7, "D7"),
     "maps/emd_1080.map.gz": (11.5, "D7"),

@@ -6,15 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfit.maps.symmetry.geometry import Frame, Operators, turns_about_z
-from jaxfit.maps.symmetry.specimen import Detail, Specimen
+from jaxfit.maps.symmetry.specimen import QUIET, Detail, Specimen
 
 # The least correlation under every operator. docs/symmetry.md has what true and pseudo-symmetries reach.
 REAL = 0.8
-QUIET = 0.25  # noise's share of the variance, up to which the correction for it is small and safe
-TOO_NOISY = 0.7  # and the share from which nothing can be told
+TOO_NOISY = 0.7  # noise's share of the variance from which nothing can be told
 LEAST_RELIEF = 0.01  # of the detail's variance; a smooth solid gets less than this from its voxels
 LEAST_POINTS = 100  # below which a correlation may be chance
-POINTS = 2048
+POINTS = 2048  # a correlation over them is good to about 0.02
 # Turns over which a point's ring is averaged. They are uneven, so that no order looks like a smooth ring.
 RING_TURNS = turns_about_z(2 * np.pi * (np.arange(9) + np.arange(9) * 0.618 % 1 * 0.8) / 9)
 

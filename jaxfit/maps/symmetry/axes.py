@@ -37,27 +37,22 @@ def inertia_axes(specimen: Specimen) -> list[Frame]:
     return frames
 
 
-def roundest_axis(specimen: Specimen, finest: int) -> Frame:
+def roundest_axis(specimen: Specimen, coarsest: int, finest: int) -> Frame:
     """The axis about which the map is most nearly a solid of revolution."""
-    turns, points_xyz = (
-        turns_about_z(GOLDEN_ANGLE_RAD * np.arange(1, 4)),
-        specimen.points_xyz[:REFINED_POINTS],
-    )
-    first, *rest = descent(specimen.level_near(COARSE_RADII * specimen.radius), finest)
+    turns = turns_about_z(GOLDEN_ANGLE_RAD * np.arange(1, 4))
+    points_xyz, coarse = specimen.points_xyz[:REFINED_POINTS], specimen.detail(coarsest)
+    starts = inertia_axes(specimen) + scan_axes(specimen, coarse, GOLDEN_ANGLE_RAD, 1)
     best = max(
-        (
-            refine_rotations(specimen.detail(first), points_xyz, frame, turns)
-            for frame in inertia_axes(specimen)
-        ),
+        (refine_rotations(coarse, points_xyz, frame, turns) for frame in starts),
         key=lambda placed: placed.correlation,
     )
-    for level in rest:
+    for level in descent(coarsest, finest)[1:]:
         best = refine_rotations(specimen.detail(level), points_xyz, best.frame, turns)
     return best.frame
 
 
-def scan_axes(specimen: Specimen, detail: Detail, order: int, count: int) -> list[Frame]:
-    """The best few of all axes through the centroid, by the correlation under a turn of 1/`order`."""
+def scan_axes(specimen: Specimen, detail: Detail, turn_rad: float, count: int) -> list[Frame]:
+    """The best few of all axes through the centroid, by the correlation under a turn about them."""
     step_rad = SCAN_STEP * min(detail.resolution / specimen.radius, COARSE_RADII)
     index = np.arange(int(2 * np.pi / step_rad**2))
     heights, angles_rad = (index + 0.5) / len(index), index * GOLDEN_ANGLE_RAD  # a spiral on a hemisphere
@@ -70,7 +65,7 @@ def scan_axes(specimen: Specimen, detail: Detail, order: int, count: int) -> lis
     average = np.bincount(shells, values)[shells] / np.bincount(shells)[shells]
 
     for points in (SCAN_POINTS, 8 * SCAN_POINTS):
-        turns = Rotation.from_rotvec(directions_xyz * 2 * np.pi / order).as_matrix()
+        turns = Rotation.from_rotvec(directions_xyz * turn_rad).as_matrix()
         turned = detail.read(offsets_xyz[:points] @ turns.mT + specimen.centre_xyz)
         correlations = unit(turned - average[:points]) @ unit((values - average)[:points])
         directions_xyz = directions_xyz[np.argsort(-correlations)[:RESCORED_AXES]]

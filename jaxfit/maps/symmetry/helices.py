@@ -1,6 +1,7 @@
 """Find a helix: one long screw fixes the axis, and is then divided into the steps between subunits."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from jaxfit.maps.symmetry import axes
 from jaxfit.maps.symmetry.agreement import Agreement, Trial, judge
 from jaxfit.maps.symmetry.geometry import Frame, Screw, frame_along, turns_about_z, upward
-from jaxfit.maps.symmetry.lattice import ON_LATTICE, screw_table
+from jaxfit.maps.symmetry.lattice import ON_LATTICE, WIDE_TWIST_RAD, ScrewTable, screw_table
 from jaxfit.maps.symmetry.names import LEAST_RISE
-from jaxfit.maps.symmetry.refinement import PlacedScrew, refine_screw
+from jaxfit.maps.symmetry.refinement import POLISHED_POINTS, PlacedScrew, refine_screw
 from jaxfit.maps.symmetry.result import Filament, Symmetry
 from jaxfit.maps.symmetry.specimen import Specimen, descent
 
@@ -20,10 +21,9 @@ END_SHARE = 0.15  # of the volume, left out at each end, where a filament is rag
 COARSE_RADII = 1 / 2  # the resolution at which the search starts, in radii of the filament
 AXES_FOLLOWED = 2
 REFINED_POINTS = 1024
-WIDE_TWIST_RAD = np.pi / 3  # from which a misplaced axis moves a copy by at least as much as it is off
 PARALLEL = np.cos(np.radians(10))
 LEAST_REACH = 1.5  # resolution lengths; any map resembles itself after a shorter shift
-LEAST_PEAK = 0.15  # the correlation of the far screw from which the lattice can be read at a level
+LEAST_PEAK = 0.3  # the correlation of the far screw from which the lattice can be read at a level
 
 
 class FoundHelix(NamedTuple):
@@ -37,13 +37,15 @@ class HelixSearch:
     def __init__(self, specimen: Specimen, roundest: Frame) -> None:
         self.specimen, self.finest = specimen, specimen.finest_level(SEARCH_VOXELS)
         self.roundest = roundest
-        starts = [roundest, *axes.inertia_axes(specimen)]
+        starts = axes.inertia_axes(specimen)
         radius = min(float(frame.radii(specimen.points_xyz).mean()) for frame in starts)
-        self.coarsest = max(self.finest, specimen.level_near(max(COARSE_RADII * radius, 1e-3)))
-        found = [PlacedScrew(frame, Screw(0.0, 0.0), 0.0) for frame in starts]
-        for level in descent(self.coarsest, specimen.quiet_level(self.finest, self.coarsest)):
-            found = [self._strongest(level, placed.frame) for placed in found]
-            found = sorted(found, key=lambda placed: -placed.correlation)[:AXES_FOLLOWED]
+        quiet = specimen.quiet_level(self.finest)
+        self.coarsest = max(quiet, specimen.level_near(COARSE_RADII * radius))
+        for level in descent(self.coarsest, quiet):
+            # The roundest axis is tried at every level, since a tube is smooth at the coarse ones.
+            found = [self._strongest(level, frame) for frame in (roundest, *starts)]
+            found.sort(key=lambda placed: -placed.correlation)
+            starts = [placed.frame for placed in found[:AXES_FOLLOWED]]
         self.far = found[0]
 
     def is_helical(self) -> bool:
@@ -62,7 +64,7 @@ class HelixSearch:
         table = screw_table(specimen.detail(level), frame, self._core_xyz(frame))
         order = table.cyclic_order(far)
         screw, steps = table.best_near(stated) if stated else table.generator(far, order)
-        frame, screw, _ = self._refine(level, frame, screw, _multiples(steps), len(specimen.points_xyz))
+        frame, screw, _ = self._refine(level, frame, screw, _multiples(steps), POLISHED_POINTS, order)
         screw = screw._replace(rise=max(screw.rise, LEAST_RISE))
 
         low, high = self._ends(frame)
@@ -90,32 +92,34 @@ class HelixSearch:
         if cyclic_order > 1:
             turn = frame.place(turns_about_z(np.array([2 * np.pi / cyclic_order])))
             trials.append(Trial(turn, frame, self._core_xyz(frame)))
-        coarsest = min(self.coarsest, self.specimen.level_near(steps * screw.rise / LEAST_REACH))
+        coarsest = min(self.coarsest + 1, self.specimen.level_near(steps * screw.rise / LEAST_REACH))
         return judge(self.specimen, trials, self.finest, coarsest)
 
     def _strongest(self, level: int, frame: Frame) -> PlacedScrew:
-        """A far screw, refined; one of wide twist if there is any.
+        """A far screw and its axis, refined.
 
         While the axis is misplaced, the strongest screw is nearly a pure shift. That gives the axis its
-        direction, but says little about where it lies.
+        direction, but says little about where it lies. So a screw of wide twist decides, if there is one.
         """
 
-        def refined(start: Frame, least_twist_rad: float) -> PlacedScrew:
+        def refined(start: Frame, choose: Callable[[ScrewTable], Screw]) -> PlacedScrew:
             table = screw_table(self.specimen.detail(level), start, self._core_xyz(start))
-            return self._refine(level, start, table.strongest(least_twist_rad), np.ones(1), REFINED_POINTS)
+            return self._refine(level, start, choose(table), np.ones(1), REFINED_POINTS)
 
-        first = refined(frame, 0.0)
-        if abs(first.screw.twist_rad) >= WIDE_TWIST_RAD:
-            return first
-        wide = [refined(start, WIDE_TWIST_RAD) for start in (first.frame, self._centred(first.frame))]
-        best = max(wide, key=lambda placed: placed.correlation)
-        return best if best.correlation >= ON_LATTICE * first.correlation else first
-
-    def _centred(self, frame: Frame) -> Frame:
-        return frame._replace(centre_xyz=self._core_xyz(frame).mean(0))
+        far = refined(frame, ScrewTable.strongest)
+        if abs(far.screw.twist_rad) >= WIDE_TWIST_RAD:
+            return far
+        centred = far.frame._replace(centre_xyz=self._core_xyz(far.frame).mean(0))
+        wide = max(
+            (refined(start, ScrewTable.strongest_wide) for start in (far.frame, centred)),
+            key=lambda placed: placed.correlation,
+        )
+        if wide.correlation < ON_LATTICE * far.correlation:
+            return far
+        return refined(wide.frame, ScrewTable.strongest)._replace(frame=wide.frame)
 
     def _refine(
-        self, level: int, frame: Frame, screw: Screw, multiples: np.ndarray, count: int
+        self, level: int, frame: Frame, screw: Screw, multiples: np.ndarray, count: int, cyclic_order: int = 1
     ) -> PlacedScrew:
         detail, points_xyz = (
             self.specimen.detail(level),
@@ -125,9 +129,10 @@ class HelixSearch:
         points_xyz = points_xyz[seen][:count]
         if len(points_xyz) < axes.SCAN_POINTS:
             return PlacedScrew(frame, screw, 0.0)
-        refined = refine_screw(detail, points_xyz, frame, screw, multiples)
+        refined = refine_screw(detail, points_xyz, frame, screw, multiples, cyclic_order)
         # With no helix to hold it, a screw slides towards the identity, which fits any map.
-        return refined if refined.screw.rise > screw.rise / 2 else PlacedScrew(frame, screw, 0.0)
+        held = refined.screw.rise > screw.rise / 2 or abs(refined.screw.twist_rad) > WIDE_TWIST_RAD
+        return refined if held else PlacedScrew(frame, screw, 0.0)
 
     def _core_xyz(self, frame: Frame) -> np.ndarray:
         return self._staying_xyz(frame, 0.0)

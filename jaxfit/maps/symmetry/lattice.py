@@ -13,6 +13,7 @@ CYLINDERS = 8  # on which the filament is read; each holds an equal share of its
 # The rises among which the strongest screw is sought, as shares of the length. They are far from the
 # identity's peak, leave most of the filament overlapping itself, and hold a multiple of any shorter rise.
 FAR_RISES = (0.2, 0.4)
+WIDE_TWIST_RAD = np.pi / 3  # from which a misplaced axis moves a copy by at least as much as it is off
 ON_LATTICE = 0.85  # of the strongest screw's correlation, which every other true screw has too
 MOST_STEPS = 500  # into which the strongest screw is divided
 STATED_TWIST_RAD, STATED_RISE_SHARE = np.radians(2), 0.06  # how far off a stated screw may be
@@ -33,12 +34,20 @@ class ScrewTable(NamedTuple):
         index = np.broadcast_arrays(rises / self.rise_step, columns)
         return ndimage.map_coordinates(self.correlations, index, order=3, mode="grid-wrap")
 
-    def strongest(self, least_twist_rad: float = 0.0) -> Screw:
-        """The best far screw that turns by at least so much, either way."""
-        first, last = (max(1, round(share * (len(self.correlations) - 1))) for share in FAR_RISES)
-        twists_rad = 2 * np.pi * fft.fftfreq(self.correlations.shape[1])
-        far = np.where(abs(twists_rad) >= least_twist_rad, self.correlations[first : last + 1], -np.inf)
-        row, column = np.unravel_index(far.argmax(), far.shape)
+    def strongest(self) -> Screw:
+        """The best of the far screws."""
+        return self._best(FAR_RISES[0], 0.0)
+
+    def strongest_wide(self) -> Screw:
+        """The best screw of wide twist, however short."""
+        return self._best(0.0, WIDE_TWIST_RAD)
+
+    def _best(self, least_rise_share: float, least_twist_rad: float) -> Screw:
+        rows, columns = self.correlations.shape
+        first, last = round(least_rise_share * rows), round(FAR_RISES[1] * rows)
+        twists_rad = 2 * np.pi * fft.fftfreq(columns)
+        allowed = np.where(abs(twists_rad) >= least_twist_rad, self.correlations[first : last + 1], -np.inf)
+        row, column = np.unravel_index(allowed.argmax(), allowed.shape)
         return Screw(float(twists_rad[column]), float((first + row) * self.rise_step))
 
     def cyclic_order(self, far: Screw) -> int:

@@ -9,7 +9,7 @@ from jaxfit.maps.symmetry import axes
 from jaxfit.maps.symmetry.agreement import Agreement, Trial, judge
 from jaxfit.maps.symmetry.geometry import Frame, axes_of, frame_along, turns_about_z
 from jaxfit.maps.symmetry.names import point_group
-from jaxfit.maps.symmetry.refinement import Placed, refine_rotations, unit
+from jaxfit.maps.symmetry.refinement import POLISHED_POINTS, Placed, refine_rotations, unit
 from jaxfit.maps.symmetry.result import Symmetry
 from jaxfit.maps.symmetry.specimen import Specimen, descent
 
@@ -46,10 +46,10 @@ class PointGroupSearch:
     def __init__(self, specimen: Specimen) -> None:
         self.specimen, self.points_xyz = specimen, specimen.points_xyz[: axes.REFINED_POINTS]
         self.finest = specimen.finest_level(MOST_VOXELS)
-        specimen.detail(self.finest)  # first, so that the coarser levels are made from it
-        self.middle = max(self.finest, specimen.level_near(axes.MIDDLE_RADII * specimen.radius))
-        self.coarsest = max(self.finest, specimen.level_near(axes.COARSE_RADII * specimen.radius))
-        self.roundest = axes.roundest_axis(specimen, self.middle)
+        self.quiet = specimen.quiet_level(self.finest)
+        self.middle = max(self.quiet, specimen.level_near(axes.MIDDLE_RADII * specimen.radius))
+        self.coarsest = max(self.quiet, specimen.level_near(axes.COARSE_RADII * specimen.radius))
+        self.roundest = axes.roundest_axis(specimen, self.coarsest, self.middle)
 
     def highest(self) -> Symmetry:
         """The largest group that the map really has."""
@@ -91,7 +91,7 @@ class PointGroupSearch:
                 Rotation.from_matrix(operator.rotations[0]).as_rotvec(), placed.frame.centre_xyz
             )
             trials += [Trial(operator, about, self.specimen.points_xyz) for about in (axis, self.roundest)]
-        return judge(self.specimen, trials, finest, max(self.coarsest, finest + 1))
+        return judge(self.specimen, trials, finest, max(self.coarsest, self.quiet + 1))
 
     def _is_real(self, placed: PlacedGroup) -> bool:
         return self.agreement(placed, self.finest).real
@@ -110,14 +110,14 @@ class PointGroupSearch:
         specimen, coarse = self.specimen, self.specimen.detail(self.coarsest)
         frames = axes.inertia_axes(specimen)
         for scanned in scanned_orders:
-            frames += axes.scan_axes(specimen, coarse, scanned, 3 if order or scanned == 2 else 1)
+            frames += axes.scan_axes(specimen, coarse, 2 * np.pi / scanned, 3 if order or scanned == 2 else 1)
         starts = [Start(frame, self.coarsest) for frame in frames] + [Start(self.roundest, self.middle)]
         if self.middle < self.coarsest:
-            sharper = axes.scan_axes(specimen, specimen.detail(self.middle), scanned_orders[0], 2)
+            sharper = axes.scan_axes(specimen, specimen.detail(self.middle), 2 * np.pi / scanned_orders[0], 2)
             starts += [Start(frame, self.middle) for frame in sharper]
 
         found: list[FoundAxis] = []
-        for level in sorted({*descent(self.coarsest, self.middle), *descent(self.middle, self.finest)})[::-1]:
+        for level in sorted({*descent(self.coarsest, self.middle), *descent(self.middle, self.quiet)})[::-1]:
             found += [FoundAxis(frame, [], first, 0.0) for frame, first in starts if first == level]
             found = sorted((self._follow(axis, level, order) for axis in found), key=lambda a: -a.correlation)
             kept = axes.distinct([axis.frame for axis in found], len(found))
@@ -145,7 +145,7 @@ class PointGroupSearch:
         tested, frame = _tested(group), axis.frame
         if name[0] != "C":
             best: Placed | None = None
-            for level in descent(axis.first_level, self.finest):
+            for level in descent(axis.first_level, self.quiet):
                 # A turn that was chosen before the detail showed may be wrong, so the search is repeated.
                 starts = [self._best_turn(level, axis.frame, tested, order)]
                 starts += [self._best_turn(level, best.frame, tested, order)] if best else []
@@ -171,10 +171,8 @@ class PointGroupSearch:
         name, frame, group = placed
         if name == "C1":
             return Symmetry(name, *frame.place(group), frame.centre_xyz, frame.axis_xyz, 1.0)
-        level = self.specimen.quiet_level(self.finest, self.coarsest)
-        frame = refine_rotations(
-            self.specimen.detail(level), self.specimen.points_xyz, frame, _tested(group)
-        ).frame
+        points_xyz = self.specimen.points_xyz[:POLISHED_POINTS]
+        frame = refine_rotations(self.specimen.detail(self.quiet), points_xyz, frame, _tested(group)).frame
         correlation = self.agreement(PlacedGroup(name, frame, group), self.middle).correlation
         operators = frame.place(group)
         axis_xyz = axes_of(operators.rotations)[0].direction_xyz

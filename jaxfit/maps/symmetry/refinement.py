@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from jaxfit.maps.symmetry.geometry import Frame, Operators, Screw
+from jaxfit.maps.symmetry.geometry import Frame, Operators, Screw, turns_about_z
 from jaxfit.maps.symmetry.specimen import Detail
 
+POLISHED_POINTS = 4096  # for the last refinement, whose error is what the user gets
 MOST_STEPS = 12  # a true symmetry converges in about five, and a false one need not
 SLOPE_STEP = 0.05  # resolution lengths, for finite differences: wide enough to smooth over the voxels
 TOLERANCE = 2e-3  # of the misfit; a step that gains less ends the refinement
@@ -47,9 +48,18 @@ def refine_rotations(detail: Detail, points_xyz: np.ndarray, frame: Frame, own: 
 
 
 def refine_screw(
-    detail: Detail, points_xyz: np.ndarray, frame: Frame, screw: Screw, multiples: np.ndarray
+    detail: Detail,
+    points_xyz: np.ndarray,
+    frame: Frame,
+    screw: Screw,
+    multiples: np.ndarray,
+    cyclic_order: int,
 ) -> PlacedScrew:
-    """The best axis, twist and rise near these, for points that stay in the filament under the multiples."""
+    """The best axis, twist and rise near these, for points that stay in the filament under the multiples.
+
+    Each multiple is followed by another turn of the cyclic group, which holds the axis of a slow twist.
+    """
+    turns_rad = (1 + np.arange(len(multiples))) * 2 * np.pi / cyclic_order
     largest = multiples.max()
     lever = _lever(detail, points_xyz, frame)
 
@@ -59,7 +69,11 @@ def refine_screw(
             Screw(screw.twist_rad + step[4] / lever / largest, screw.rise + step[5] / largest),
         )
 
-    step, correlation = _climb(detail, points_xyz, lambda step: Frame.repeat(*moved(step), multiples), 6)
+    def operators(step: np.ndarray) -> Operators:
+        there, (twist_rad, rise) = moved(step)
+        return there.place(turns_about_z(multiples * twist_rad + turns_rad), multiples * rise)
+
+    step, correlation = _climb(detail, points_xyz, operators, 6)
     return PlacedScrew(*moved(step), correlation)
 
 

@@ -13,11 +13,14 @@ from jaxfit.maps.target import Target
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 
-POINTS = 4096  # in the molecule and in the solvent; a correlation over them is good to about 0.02
+POINTS = 2**14  # in the molecule, and round it
+SOLVENT_POINTS = (256, 4096)  # the fewest from which noise is measured, and the most
 VOXELS_PER_RESOLUTION = 4  # at which linear interpolation loses little
 LEVEL_RATIO = math.sqrt(2)  # between the resolutions of neighbouring levels
 LEAST_BLUR = 0.7  # resolution lengths; without any, the Laplacian would show mostly the noise beyond them
 SOLVENT_MARGIN = 20.0  # Å kept round the envelope, on top of two resolution lengths, to measure noise in
+QUIET = 0.25  # noise's share of the variance, up to which the correction for it is small and safe
+QUIET_LEVELS = 4  # tried in search of that; each cuts white noise's variance about tenfold
 CLEAR = 0.6  # resolution lengths from the envelope, within which the molecule itself still shows
 MEDIAN_SQUARE = 0.455  # of a normal variable of variance 1
 
@@ -72,7 +75,7 @@ class Specimen:
         margin = SOLVENT_MARGIN + 2 * target.resolution
         corners_xyz = envelope.to_xyz(bounding_box(inside)) + np.array([[-margin], [margin]])
         self._crop_zyx = np.clip(np.rint(target.density.to_index_zyx(corners_xyz)), 0, last_zyx).astype(int)
-        self._around_xyz = rng.uniform(*target.density.to_xyz(self._crop_zyx), (4 * POINTS, 3))
+        self._around_xyz = rng.uniform(*target.density.to_xyz(self._crop_zyx), (POINTS, 3))
         self._to_molecule = ndimage.map_coordinates(
             ndimage.distance_transform_edt(~inside, envelope.voxel_size),
             envelope.to_index_zyx(self._around_xyz).T,
@@ -92,13 +95,15 @@ class Specimen:
         voxel_size = (float(extents.prod()) / most_voxels) ** (1 / 3)
         return self.level_near(max(VOXELS_PER_RESOLUTION * voxel_size, 2 * self.target.density.voxel_size))
 
-    def quiet_level(self, finest: int, coarsest: int) -> int:
-        """The finest level at which the molecule has more signal than noise, or else the coarsest."""
-        for level in range(finest, coarsest):
+    def quiet_level(self, finest: int) -> int:
+        """The first level from `finest` on that is quiet, or else the least noisy of the first few."""
+        shares = []
+        for level in range(finest, finest + QUIET_LEVELS):
             detail = self.detail(level)
-            if detail.read(self.points_xyz).var() > 2 * detail.noise_variance:
-                return level
-        return max(finest, coarsest)
+            shares.append(detail.noise_variance / max(detail.read(self.points_xyz).var(), 1e-30))
+            if shares[-1] <= QUIET:
+                break
+        return finest + int(np.argmin(shares))
 
     def detail(self, level: int) -> Detail:
         if level not in self._details:
@@ -137,11 +142,11 @@ class Specimen:
         tight to show solvent counts as free of noise, which can hide a symmetry but cannot invent one.
         """
         clear = detail.covers(self._around_xyz) & (self._to_molecule > CLEAR * detail.resolution)
-        if clear.sum() < POINTS // 16:
+        if clear.sum() < SOLVENT_POINTS[0]:
             return 0.0
         distances, points_xyz = self._to_molecule[clear], self._around_xyz[clear]
         beyond = np.flatnonzero(distances >= min(detail.resolution, np.median(distances)))
-        shell = beyond[np.argsort(distances[beyond])[:POINTS]]
+        shell = beyond[np.argsort(distances[beyond])[: SOLVENT_POINTS[1]]]
         return float(np.median(detail.read(points_xyz[shell]) ** 2)) / MEDIAN_SQUARE
 
 
