@@ -23,6 +23,7 @@ COMMANDS = {
     "assemble": "place all copies of several models, without clashes",
     "screen": "rank a library of models by how well each explains a map",
     "score": "score, or refine locally, a model as it lies",
+    "inspect": "say where a map's molecule is, its mass, resolution and symmetry",
     "simulate": "write the density of a model",
     "rmsd": "compare two models, superposed or as they lie",
     "motif": "discover motifs in DNA or protein sequences",

@@ -168,7 +168,8 @@ def test_noise_that_was_clipped_at_zero_is_no_fainter_molecule():
     assert make_target(replace(clean(), values_zyx=values), 15.0).repaired is None
 
 
-@pytest.mark.parametrize("side", [110.0, 160.0, pytest.param(400.0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("side", [110.0, 160.0, 400.0])
 @pytest.mark.parametrize(
     ("sigma", "colour_voxels"), [(0.15, 0), (0.5, 0), (1.0, 0), (0.12, 1.2), (0.16, 1.2), (0.08, 3)]
 )
@@ -188,6 +189,7 @@ def test_a_large_box_gives_the_envelope_of_its_middle_on_a_small_grid():
     assert target.envelope.values_zyx.size < 4 * expected.envelope.values_zyx.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", [0.0, 0.6, -0.6, 50.0])
 @pytest.mark.parametrize("form", ["ball", "box"])
 def test_padding_round_noisy_solvent_is_not_the_solvent(form, level):
@@ -200,6 +202,7 @@ def test_padding_round_noisy_solvent_is_not_the_solvent(form, level):
     assert target.solvent == pytest.approx(level, abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", [(0, 0, 1), (1, 1, 1)])
 def test_a_filament_is_followed_to_the_faces_of_the_box(direction):
     subunit_xyz = planted.model().positions_xyz - planted.model().positions_xyz.mean(0) + CENTRE_XYZ
@@ -235,6 +238,7 @@ def test_a_mask_inside_the_molecule_is_all_molecule(radius):
     assert target.solvent == pytest.approx(2, abs=0.03) and target.warnings == ()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sigma", [0.0, 0.1])
 @pytest.mark.parametrize("radius", [0.1, 10, 25])
 def test_a_mask_over_solvent_is_refused(radius, sigma):
