@@ -1,0 +1,94 @@
+"""What a validation finds. A number that cannot be measured is NaN."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.ops.density_map import DensityMap
+
+
+class FscCurve(NamedTuple):
+    frequencies: np.ndarray  # 1/Å, rising
+    correlations: np.ndarray
+
+
+class ResidueLabels(NamedTuple):
+    """Every residue of every model, in the models' order. Waters and ligands are residues too."""
+
+    chains: list[str]
+    numbers: list[str]  # with the insertion code, if there is one
+    names: list[str]
+    first_atoms: np.ndarray  # indices into the models' atoms, laid end to end
+
+
+class Clashes(NamedTuple):
+    pairs: int
+    between_chains: int
+    per_1000_atoms: float
+
+
+@dataclass(frozen=True, eq=False)
+class Blob:
+    """A connected piece of density that the model does not explain."""
+
+    mass_da: float
+    volume: float  # Å³
+    position_xyz: np.ndarray  # of its centre of mass
+    peak_sigmas: float  # its highest smoothed density, in standard deviations of the noise
+    nearest_residue: int  # an index into `Validation.residues`
+    mask: DensityMap  # 1 in and near the blob, in a small box
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Validation:
+    """The agreement of placed models with a map."""
+
+    cc_mask: float
+    fsc_05: float  # Å
+    fsc_05_is_limit: bool  # the curve is still above 0.5 at its last shell, which `fsc_05` then gives
+    q_score: float
+    q_score_sigma_04: float  # against the narrower reference that EMDB uses
+    explained: float
+    clashes: Clashes | None  # None if the model has no atoms but beads
+    voxel_size: float  # Å; refined, where that was done
+    header_voxel_size: float  # Å; that of the map as it was read, at which everything is measured
+    fitted_b_factor: float  # Å²; given to the atoms whose file has none
+    model_mass_da: float
+    fsc: FscCurve
+    residues: ResidueLabels
+    residue_ccs: np.ndarray
+    residue_q_scores: np.ndarray
+    residue_supported: np.ndarray | None = None  # if given, the last column of residues.csv
+    difference: DensityMap
+    difference_level: float  # a contour for it
+    blobs: tuple[Blob, ...]  # heaviest first
+    notes: tuple[str, ...]  # where the numbers depart from their published definitions
+
+    def residue_name(self, index: int) -> str:
+        """As in "A:HIS 87"."""
+        return f"{self.residues.chains[index]}:{self.residues.names[index]} {self.residues.numbers[index]}"
+
+    def numbers(self) -> dict[str, float | int | bool | None]:
+        """The single numbers, as validation.json holds them: rounded, and None where there is none."""
+
+        def plain(value: float, digits: int) -> float | None:
+            return round(float(value), digits) if np.isfinite(value) else None
+
+        return {
+            "cc_mask": plain(self.cc_mask, 4),
+            "fsc_05": plain(self.fsc_05, 2),
+            "q_score": plain(self.q_score, 4),
+            "explained": plain(self.explained, 3),
+            "clashes": self.clashes.pairs if self.clashes else None,
+            "voxel_size": plain(self.voxel_size, 5),
+            "header_voxel_size": plain(self.header_voxel_size, 5),
+            "fsc_05_is_limit": self.fsc_05_is_limit,
+            "q_score_sigma_04": plain(self.q_score_sigma_04, 4),
+            "clashes_between_chains": self.clashes.between_chains if self.clashes else None,
+            "clashes_per_1000_atoms": plain(self.clashes.per_1000_atoms, 2) if self.clashes else None,
+            "fitted_b_factor": plain(self.fitted_b_factor, 1),
+            "model_mass_da": round(self.model_mass_da),
+            "unexplained_mass_da": round(sum(blob.mass_da for blob in self.blobs)),
+            "blobs": len(self.blobs),
+        }

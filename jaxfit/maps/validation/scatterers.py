@@ -1,0 +1,128 @@
+"""The atoms of several models as one table, with the B factors and occupancies that can be believed."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import gemmi
+import numpy as np
+from scipy.spatial import KDTree
+
+from jaxfit.io.elements import residue_kind
+from jaxfit.maps.validation.results import ResidueLabels
+from jaxfit.models.atoms import atom_table
+from jaxfit.models.body import PROTEIN_DENSITY
+from jaxfit.models.model import AtomicModel
+
+DA_PER_CARBON = 14.0  # of protein, that scatters electrons forward as strongly as one carbon atom
+BURIAL_RADIUS = 10.0  # Å; the residues within it tell the core from the surface
+PLDDT_CORRELATION = 0.15  # with burial. That of B factors is negative, since they are lowest in the core
+PLDDT_CONFIDENT = 70.0  # which some of any prediction that is worth fitting reaches
+
+
+class Scatterers(NamedTuple):
+    """One entry for each atom. A bead is a point that stands for more than an atom, such as a lone Cα."""
+
+    positions_xyz: np.ndarray
+    elements: np.ndarray  # bytes
+    names: np.ndarray  # bytes
+    occupancies: np.ndarray  # for a bead, the number of carbon atoms that it is worth
+    b_factors: np.ndarray  # Å²; for a bead, its size
+    lacks_b: np.ndarray  # the file gives no B factor, so one is to be fitted and added
+    bead_radii: np.ndarray  # Å; 0 for an atom
+    masses: np.ndarray  # Da
+    has_altloc: np.ndarray
+    residues: np.ndarray  # indices into the `ResidueLabels`
+    models: np.ndarray  # indices into the models
+
+    def take(self, chosen: np.ndarray) -> "Scatterers":
+        return Scatterers(*(column[chosen] for column in self))
+
+    @property
+    def is_hydrogen(self) -> np.ndarray:
+        return (self.elements == b"H") | (self.elements == b"D")
+
+    @property
+    def is_heavy_atom(self) -> np.ndarray:
+        return ~self.is_hydrogen & (self.bead_radii == 0)
+
+    def as_gemmi(self, origin_xyz: Sequence[float]) -> gemmi.Model:
+        """Nameless atoms, placed relative to an origin."""
+        model, atom = gemmi.Model(1), gemmi.Atom()
+        residue = model.add_chain(gemmi.Chain("A")).add_residue(gemmi.Residue())
+        rows = np.column_stack([self.positions_xyz - origin_xyz, self.occupancies, self.b_factors])
+        for symbol in np.unique(self.elements):
+            element = gemmi.Element(symbol.decode())
+            atom.element = element if element.atomic_number and element.c4322 else gemmi.Element("C")
+            for x, y, z, atom.occ, atom.b_iso in rows[self.elements == symbol].tolist():
+                atom.pos = gemmi.Position(x, y, z)
+                residue.add_atom(atom)
+        return model
+
+
+def gather_scatterers(models: Sequence[AtomicModel], labels: ResidueLabels) -> tuple[Scatterers, list[str]]:
+    """All atoms but those that were left out of the fit, and notes on what was replaced or left out."""
+    ends = np.cumsum([len(model.masses) for model in models])
+    residue_of_atom = np.searchsorted(labels.first_atoms, np.arange(ends[-1]), side="right") - 1
+    is_water = np.array([residue_kind(name) == "water" for name in labels.names])
+    tables, notes = [], []
+    for index, (model, residues) in enumerate(zip(models, np.split(residue_of_atom, ends[:-1]), strict=True)):
+        table, own_notes = _of_model(model, index, residues, is_water[residues])
+        tables.append(table)
+        notes += own_notes
+    return Scatterers(*map(np.concatenate, zip(*tables, strict=True))), list(dict.fromkeys(notes))
+
+
+def _of_model(
+    model: AtomicModel, index: int, residues: np.ndarray, is_water: np.ndarray
+) -> tuple[Scatterers, list[str]]:
+    atoms, notes = atom_table(model.structure), []
+    weighed = model.masses > 0
+    is_hydrogen = (atoms.elements == b"H") | (atoms.elements == b"D")
+    residue_is_weighed = (np.bincount(residues, weighed) > 0)[residues]
+    kept = weighed | is_water | (is_hydrogen & residue_is_weighed)
+    if left_out := len(np.unique(residues[~residue_is_weighed & ~is_water])):
+        notes.append(f"{model.name}: {left_out:,} residues that did not shape the fit are not measured.")
+
+    is_marker = ((atoms.names == b"CA") & (atoms.elements == b"C")) | (atoms.names == b"P")
+    is_bead = weighed & (np.bincount(residues, ~is_marker & ~is_hydrogen) == 0)[residues]
+    radii = np.where(is_bead, np.cbrt(3 * model.masses / (4 * np.pi * PROTEIN_DENSITY)), 0)
+    occupancies = atoms.occupancies
+    if not (occupancies[weighed].any() and ((occupancies >= 0) & (occupancies <= 1.01)).all()):
+        notes.append(f"{model.name} has no usable occupancies; they are taken as 1.")
+        occupancies = np.ones(len(occupancies))
+
+    if 2 * is_bead.sum() > weighed.sum():
+        lack = "is mostly beads or a trace, which have no Q-score and no clashes"
+    else:
+        lack = _lack_of_b_factors(atoms.b_factors[weighed], model.positions_xyz[weighed], residues[weighed])
+    if lack:
+        notes.append(f"{model.name} {lack}; one B factor is fitted to the map.")
+    # A ball of radius r has a variance of r²/5 along each axis, and B is 8π² times the variance.
+    b_factors = (0 if lack else np.nan_to_num(atoms.b_factors)) + 8 * np.pi**2 * radii**2 / 5
+    table = Scatterers(
+        positions_xyz=model.positions_xyz,
+        elements=np.where(is_bead, b"C", atoms.elements),
+        names=atoms.names,
+        occupancies=np.where(is_bead, model.masses / DA_PER_CARBON, occupancies),
+        b_factors=b_factors,
+        lacks_b=np.full(len(kept), bool(lack)),
+        bead_radii=radii,
+        masses=model.masses,
+        has_altloc=atoms.has_altloc,
+        residues=residues,
+        models=np.full(len(kept), index),
+    )
+    return table.take(kept), notes
+
+
+def _lack_of_b_factors(column: np.ndarray, positions_xyz: np.ndarray, residues: np.ndarray) -> str:
+    """Why the B column does not hold B factors; empty if it does."""
+    if not np.isfinite(column).all() or column.min() < 0 or column.max() <= 1:
+        return "has no B factors"
+    _, firsts = np.unique(residues, return_index=True)
+    values, points_xyz = column[firsts], positions_xyz[firsts]
+    if not PLDDT_CONFIDENT <= column.max() <= 100 or np.ptp(values) == 0:
+        return ""
+    burial = KDTree(points_xyz).query_ball_point(points_xyz, BURIAL_RADIUS, return_length=True)
+    is_plddt = np.ptp(burial) > 0 and np.corrcoef(values, burial)[0, 1] > PLDDT_CORRELATION
+    return "seems to have pLDDT in its B column" if is_plddt else ""
