@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxfit.api.score import pose_score, prepare_score, score
     from jaxfit.api.screen import screen
     from jaxfit.api.simulate import simulate
+    from jaxfit.api.validate import validate
     from jaxfit.errors import InputError, InputWarning
     from jaxfit.io.maps import read_map, write_map
     from jaxfit.models.assembly_rmsd import assembly_rmsd
@@ -31,6 +32,7 @@ _HOMES = {
     "api.score": ["pose_score", "prepare_score", "score"],
     "api.screen": ["screen"],
     "api.simulate": ["simulate"],
+    "api.validate": ["validate"],
     "ops.density_map": ["DensityMap"],
     "ops.superposition": ["kabsch", "rmsd"],
     "errors": ["InputError", "InputWarning"],
@@ -66,6 +68,7 @@ __all__ = [
     "score",
     "screen",
     "simulate",
+    "validate",
     "write_map",
     "write_result",
 ]

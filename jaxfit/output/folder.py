@@ -22,7 +22,7 @@ from jaxfit.errors import InputError
 from jaxfit.io.streams import one_line
 from jaxfit.io.whole_files import reporting_write_errors, require_space, sync, write_atomically
 
-__all__ = ["check_output_folder", "staged_output", "write_atomically"]
+__all__ = ["check_output_folder", "files_to_replace", "staged_output", "write_atomically"]
 
 _RECORD = "run.json"
 _WORK_PREFIX = ".jaxfit-staging-"
@@ -89,7 +89,7 @@ def _publish(work: Path, folder: Path, *, overwrite: bool) -> None:
                 f"{one_line(folder / name)} cannot be written: a folder, file or link is in its way; "
                 "move that or choose another output folder."
             )
-    outgoing = [n for n in dict.fromkeys([_RECORD, *_earlier_files(folder), *names]) if _exists(folder, n)]
+    outgoing = [n for n in dict.fromkeys([_RECORD, *files_to_replace(folder), *names]) if _exists(folder, n)]
     (work / "plan").write_text(json.dumps({"files": names}), encoding="utf-8")
     sync(work / "plan")
     for name in outgoing:
@@ -150,7 +150,8 @@ def _refuse_taken(folder: Path, names: list[str]) -> None:
         )
 
 
-def _earlier_files(folder: Path) -> list[str]:
+def files_to_replace(folder: Path) -> list[str]:
+    """Those of an earlier result, which go when another takes its place."""
     record = _read_json(folder / _RECORD)
     if record.get("written_by") != "jaxfit":  # another program's run.json says nothing about what may go
         return []

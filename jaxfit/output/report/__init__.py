@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxfit.jobs.results import AssemblyResult, FitResult, ScreenResult
+from jaxfit.output.kinds import Result, validation_of
 from jaxfit.output.report.chimerax import write_script
 
 
 def write_views(
-    result: FitResult | AssemblyResult | ScreenResult,
+    result: Result,
     folder: Path,
     *,
     map_path: Path,
@@ -17,7 +17,7 @@ def write_views(
     html: bool,
 ) -> None:
     """Write view.cxc and, if `html`, report.html. `map_path` is absolute or relative to `folder`."""
-    write_script(result.density, result.contour, folder, map_path, model_files)
+    write_script(result.density, result.contour, folder, map_path, model_files, validation_of(result))
     if html:
         from jaxfit.output.report.page import write_page
 

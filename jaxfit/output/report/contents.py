@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.jobs.results import AssemblyResult, FitResult, ScreenResult, Solution
+from jaxfit.jobs.results import AssemblyResult, FitResult, Placement, ScreenResult, Solution
+from jaxfit.jobs.validate import ValidationResult
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.output.kinds import Result
 
 VERDICTS = {
-    "confident": "far above the background, with no close rival in the same density",
-    "ambiguous": "above the background, but not by enough, or other poses score nearly as well",
+    "confident": "far above the background, with no close rival, and most residues are supported by the map",
+    "ambiguous": "above the background, but not by enough, or with a close rival, or too little supported",
     "unreliable": "not clearly better than a pose at an arbitrary place",
     "unplaced": "no pose was good enough, so the body is left out",
 }
@@ -22,6 +24,7 @@ class Row(NamedTuple):
     cells: tuple[str | int | float, ...]  # before the columns that every solution has
     solution: Solution | None
     model: AtomicModel | DensityMap | None  # None if the result does not hold its atoms
+    refusal: str = ""  # why a body has no solution
 
     @property
     def verdict(self) -> str:
@@ -36,14 +39,16 @@ class Contents:
     table_title: str
     columns: tuple[str, ...]
     rows: list[Row]
-    chart_title: str
+    chart_title: str  # empty if nothing was searched: there are then no z-scores, verdicts or chart
     chart: dict[str, Any]  # `values` has one entry for each row
     facts: dict[str, str] = field(default_factory=dict)
     fixed: AtomicModel | None = None
     skipped: tuple[tuple[str, str], ...] = ()
 
 
-def contents_of(result: FitResult | AssemblyResult | ScreenResult) -> Contents:
+def contents_of(result: Result) -> Contents:
+    if isinstance(result, ValidationResult):
+        return _score(result)
     if isinstance(result, FitResult):
         return _fit(result)
     return _assembly(result) if isinstance(result, AssemblyResult) else _screen(result)
@@ -84,8 +89,14 @@ def _hand(result: FitResult) -> str:
 
 def _assembly(result: AssemblyResult) -> Contents:
     rows = [
-        Row(f"{body.model.name}, copy {body.copy}", (body.model.name, body.copy), body.solution, body.model)
-        for body in result.bodies
+        Row(
+            f"{body.model.name}, copy {body.copy}",
+            (body.model.name, body.copy),
+            body.solution,
+            body.model,
+            _refusal(body, number),
+        )
+        for number, body in enumerate(result.bodies, 1)
     ]
     placed = [row for row in rows if row.solution]
     return Contents(
@@ -98,6 +109,34 @@ def _assembly(result: AssemblyResult) -> Contents:
         chart_title="Each body against its background",
         chart={"values": [row.solution and row.solution.z_score for row in rows]},
         facts={"Fixed": f"{result.fixed.name}, drawn in grey"} if result.fixed else {},
+        fixed=result.fixed,
+    )
+
+
+def _refusal(body: Placement, number: int) -> str:
+    parts = [body.reason.rstrip(".")] if body.reason else []
+    if best := body.rejected:
+        parts.append(f"its best pose is in rejected_{number} (score {best.score:.3f}, z {best.z_score:.1f})")
+    return "; ".join(parts)
+
+
+def _score(result: ValidationResult) -> Contents:
+    name, pose = result.model.name, result.pose
+    summary = "Measured where it lies."
+    if result.settings.refine != "none":
+        summary = (
+            f"Moved by {pose.rmsd_moved:.2f} Å RMSD from a score of {pose.start_score:.3f}, and measured."
+        )
+    return Contents(
+        job="score",
+        title=f"{name} in {result.density.name}",
+        summary=summary,
+        table_title="Model",
+        columns=("Model",),
+        rows=[Row(name, (name,), result.solution, result.model)],
+        chart_title="",
+        chart={"values": [pose.score]},
+        facts={"Fixed": f"{result.fixed.name}, drawn in grey and measured too"} if result.fixed else {},
         fixed=result.fixed,
     )
 

@@ -1,6 +1,7 @@
 """report.html: the template filled in, with styles, scripts and data inside it."""
 
 import json
+import math
 import shlex
 from collections.abc import Sequence
 from html import escape
@@ -9,28 +10,32 @@ from pathlib import Path
 from string import Template
 
 import jaxfit
-from jaxfit.jobs.results import AssemblyResult, FitResult, Run, ScreenResult
+from jaxfit.jobs.results import Run, Solution
+from jaxfit.output.kinds import Result, validation_of
 from jaxfit.output.report.contents import VERDICTS, Contents, Row, contents_of
 from jaxfit.output.report.scene import scene_data
+from jaxfit.output.report.validation import detail_cards, measures_card, validation_data
 
 _SCRIPTS = ("meshes.js", "viewer.js", "charts.js", "page.js")
-_MEASURES = ("Score", "z-score", "Inside", "Verdict")
 
 
-def write_page(
-    result: FitResult | AssemblyResult | ScreenResult, path: Path, command: Sequence[str] | None
-) -> None:
-    contents = contents_of(result)
-    data = json.dumps(scene_data(result, contents), separators=(",", ":"), default=lambda x: x.item())
+def write_page(result: Result, path: Path, command: Sequence[str] | None) -> None:
+    contents, validation = contents_of(result), validation_of(result)
+    drawn = scene_data(result, contents)
+    drawn["validation"] = validation and validation_data(validation, result.resolution)
+    data = json.dumps(drawn, separators=(",", ":"), default=lambda x: x.item())
     # Found through its metadata, since importing plotly would take longer than the whole report.
     plotly = metadata.distribution("plotly")
     licence = plotly.read_text("licenses/LICENSE.txt") or plotly.read_text("LICENSE.txt") or "MIT licence"
     verdicts = [name for name in VERDICTS if name != "unplaced" or contents.job == "assemble"]
+    verdicts = verdicts if contents.chart_title else []
     page = Template(_asset("page.html")).substitute(
         job=contents.job,
         title=escape(contents.title),
         summary=escape(contents.summary),
         warnings=_section("warnings", "Warnings", [escape(text) for text in result.warnings]),
+        measures=measures_card(validation) if validation else "",
+        validation=detail_cards(validation) if validation else "",
         table_title=contents.table_title,
         table=_table(contents),
         verdicts="".join(f"<dt>{_badge(name)}</dt><dd>{VERDICTS[name]}</dd>" for name in verdicts),
@@ -65,15 +70,19 @@ def _badge(verdict: str) -> str:
 
 
 def _table(contents: Contents) -> str:
+    measures = ["Score", "z-score", "Inside", "Verdict"] if contents.chart_title else ["Score", "Inside"]
+    if any(row.solution and not math.isnan(row.solution.supported) for row in contents.rows):
+        measures.append("Supported")
     head = "".join(
         f'<th class="name">{name}</th>' if name == "Model" else f"<th>{name}</th>"
-        for name in (*contents.columns, *_MEASURES)
+        for name in (*contents.columns, *measures)
     )
-    body = "\n".join(_row(index, row) for index, row in enumerate(contents.rows))
+    body = "\n".join(_row(index, row, measures) for index, row in enumerate(contents.rows))
     return f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody>"
 
 
-def _row(index: int, row: Row) -> str:
+def _row(index: int, row: Row, measures: list[str]) -> str:
+    """A row of the table, and under it any remark that is too long for a cell."""
     cells = [
         f'<td class="name">{escape(cell)}</td>'
         if isinstance(cell, str)
@@ -82,13 +91,23 @@ def _row(index: int, row: Row) -> str:
         else f"<td>{cell}</td>"
         for cell in row.cells
     ]
-    measures = ["–"] * 3
-    if found := row.solution:
-        score = f"{found.score:.3f}" if 0.01 <= abs(found.score) < 1000 else f"{found.score:.3g}"
-        measures = [score, f"{found.z_score:.1f}", f"{found.share_inside:.0%}"]
-    cells += [f"<td>{text}</td>" for text in (*measures, _badge(row.verdict))]
+    texts = {"Verdict": _badge(row.verdict)} | (_measures(row.solution) if row.solution else {})
+    cells += [f"<td>{texts.get(name, '–')}</td>" for name in measures]
     selectable = f' data-row="{index}" tabindex="0"' if row.model and row.solution else ""
-    return f"<tr{selectable}>{''.join(cells)}</tr>"
+    remark = row.refusal
+    if row.solution:
+        remark = row.solution.unsupported and f"Unsupported: {row.solution.unsupported}"
+    below = remark and f'<tr class="remark"><td colspan="{len(cells)}">{escape(remark)}</td></tr>'
+    return f"<tr{selectable}>{''.join(cells)}</tr>{below}"
+
+
+def _measures(found: Solution) -> dict[str, str]:
+    return {
+        "Score": f"{found.score:.3f}" if 0.01 <= abs(found.score) < 1000 else f"{found.score:.3g}",
+        "z-score": f"{found.z_score:.1f}",
+        "Inside": f"{found.share_inside:.0%}",
+        "Supported": "–" if math.isnan(found.supported) else f"{found.supported:.0%}",
+    }
 
 
 def _facts(result: Run, contents: Contents, command: Sequence[str] | None) -> str:

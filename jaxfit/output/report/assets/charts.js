@@ -61,23 +61,30 @@ function drawScores(element, { job, rows, chart }, selected) {
   return Plotly.react(element, traces, layout, CHART_CONFIG);
 }
 
-function drawResidues(element, shape, densities) {
-  const layout = chartLayout("Residue", "Density / contour");
-  const numbers = shape.labels.map((label) => label.split(" ").at(-1));
-  const starts = shape.chains.flatMap((chain, n) => (chain === shape.chains[n - 1] ? [] : [n]));
-  const rule = (ends, dash) => ({ type: "line", line: { color: "#8a95a2", width: 1, dash }, ...ends });
-  layout.shapes = [rule({ xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1 }, "dash")];
+const rule = (ends, dash) => ({ type: "line", line: { color: "#8a95a2", width: 1, dash }, ...ends });
+
+// The x axis names the chains, or the residues if there is only one chain.
+function residueLayout({ labels, chains }, yTitle) {
+  const layout = chartLayout("Residue", yTitle);
+  const numbers = labels.map((label) => label.split(" ").at(-1));
+  const starts = chains.flatMap((chain, n) => (chain === chains[n - 1] ? [] : [n]));
   layout.yaxis.rangemode = "tozero";
   if (starts.length > 1) {
     const marked = [0];
     for (const start of starts) if (start - marked.at(-1) > numbers.length / 45) marked.push(start);
-    Object.assign(layout.xaxis, { tickvals: marked, ticktext: marked.map((n) => asText(shape.chains[n])) });
+    Object.assign(layout.xaxis, { tickvals: marked, ticktext: marked.map((n) => asText(chains[n])) });
     Object.assign(layout.xaxis, { showgrid: true, tickangle: 0, title: { text: "Chain", standoff: 6 } });
   } else {
     const every = [1, 2, 5, 10, 20, 50, 100, 200].find((step) => numbers.length / step <= 12) ?? 500;
     const marked = numbers.flatMap((number, n) => (Number(number) % every === 0 ? [n] : []));
     Object.assign(layout.xaxis, { tickvals: marked, ticktext: marked.map((n) => numbers[n]) });
   }
+  return layout;
+}
+
+function drawResidues(element, shape, densities) {
+  const layout = residueLayout(shape, "Density / contour");
+  layout.shapes = [rule({ xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1 }, "dash")];
   const trace = {
     y: densities,
     mode: densities.length > 2000 ? "lines" : "lines+markers",
@@ -86,5 +93,36 @@ function drawResidues(element, shape, densities) {
     hovertext: densities.map((value, n) => asText(`${shape.chains[n]} ${shape.labels[n]}: ${value}`)),
     hoverinfo: "text",
   };
+  return Plotly.react(element, [trace], layout, CHART_CONFIG);
+}
+
+function drawAgreement(element, validation) {
+  const trace = (values, name, color) => ({
+    y: values,
+    mode: "lines",
+    line: { color, width: 1 },
+    hovertext: values.map((value, n) => asText(`${validation.chains[n]} ${validation.labels[n]}: ${name} ${value}`)),
+    hoverinfo: "text",
+  });
+  const traces = [trace(validation.q_scores, "Q", "#f08a24"), trace(validation.ccs, "CC", "#2f6fc4")];
+  return Plotly.react(element, traces, residueLayout(validation, "CC and Q-score"), CHART_CONFIG);
+}
+
+function drawFsc(element, { frequencies, fsc, resolution }) {
+  const layout = chartLayout("Resolution in Å", "FSC");
+  const last = frequencies.at(-1) ?? 1 / resolution;
+  const ticks = [1];
+  for (const period of [1.5, 2, 2.5, 3, 4, 5, 6, 8, 10, 15, 20, 30, 50, 100]) {
+    if (1 / ticks.at(-1) - 1 / period > last / 14) ticks.push(period);
+  }
+  const range = [0, Math.max(last, 1 / resolution) * 1.02];
+  Object.assign(layout.xaxis, { range, tickvals: ticks.map((period) => 1 / period), ticktext: ticks });
+  layout.yaxis.range = [Math.min(0, ...fsc) - 0.02, 1.02];
+  layout.shapes = [
+    rule({ xref: "paper", x0: 0, x1: 1, y0: 0.5, y1: 0.5 }, "dash"),
+    rule({ yref: "paper", y0: 0, y1: 1, x0: 1 / resolution, x1: 1 / resolution }, "dot"),
+  ];
+  const hovertext = fsc.map((value, n) => `${(1 / frequencies[n]).toFixed(2)} Å: ${value}`);
+  const trace = { x: frequencies, y: fsc, mode: "lines", line: { color: "#2f6fc4" }, hovertext, hoverinfo: "text" };
   return Plotly.react(element, [trace], layout, CHART_CONFIG);
 }

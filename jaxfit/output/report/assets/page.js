@@ -5,6 +5,7 @@ const data = JSON.parse(byId("data").textContent);
 const tableRows = new Map([...document.querySelectorAll("tr[data-row]")].map((tr) => [Number(tr.dataset.row), tr]));
 const drawable = [...tableRows.keys()];
 const confident = drawable.filter((index) => data.rows[index].verdict === "confident");
+const searched = data.job in SCORE_NOTES;
 const state = { selected: drawable[0], mode: data.job === "assemble" ? "all" : "selected" };
 
 function shownRows() {
@@ -44,7 +45,7 @@ async function draw() {
   const shown = shownRows();
   markSelection(shown);
   await new Promise((resume) => setTimeout(resume)); // the table answers before the slow part
-  await Promise.all([showResidues(), drawScores(byId("scores"), data, state.selected)]);
+  await Promise.all([showResidues(), searched && drawScores(byId("scores"), data, state.selected)]);
   await drawView(byId("viewer"), data, { shown, level: byId("level").valueAsNumber, near: byId("near").checked });
 }
 
@@ -97,7 +98,11 @@ byId("near").onchange = byId("level").onchange = () => update();
 byId("level").oninput = showLevel;
 byId("spin").onchange = spin;
 byId("viewer").addEventListener("pointerdown", () => (byId("spin").checked = false), true);
-byId("score-note").textContent = SCORE_NOTES[data.job];
+byId("score-note").textContent = SCORE_NOTES[data.job] ?? "";
+if (data.validation) {
+  drawAgreement(byId("agreement"), data.validation);
+  drawFsc(byId("fsc"), data.validation);
+}
 showLevel();
 update();
-drawing.then(() => byId("scores").on("plotly_click", ({ points }) => select(points[0].customdata)));
+if (searched) drawing.then(() => byId("scores").on("plotly_click", ({ points }) => select(points[0].customdata)));

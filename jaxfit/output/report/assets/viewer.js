@@ -77,8 +77,11 @@ function drawView(element, data, { shown, level, near }) {
   }
   traces.push(meshTrace(surface, { name: "map", uid: "map", color: "#b4c2d4", opacity: closeUp ? 0.2 : 0.13 }));
 
+  const annotations = (data.validation?.blobs_xyz ?? []).map(([x, y, z], index) => (
+    { x, y, z, text: `${index + 1}`, showarrow: false, bgcolor: "#17663a", font: { color: "#fff", size: 11 } }
+  ));
   const layout = {
-    scene: { ...cubeAround(traces), camera: cameraOf(element), dragmode: "orbit", hovermode: false },
+    scene: { ...cubeAround(traces), annotations, camera: cameraOf(element), dragmode: "orbit", hovermode: false },
     margin: { l: 0, r: 0, t: 0, b: 0 },
     font: CHART_FONT,
   };
