@@ -9,6 +9,7 @@ from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model, load_
 from jaxfit.errors import InputError
 from jaxfit.jobs.assemble import assemble_bodies
 from jaxfit.jobs.results import AssemblyResult, Placement
+from jaxfit.jobs.validate import validate_assembly
 from jaxfit.maps.symmetry import find_symmetry, point_group
 from jaxfit.models.body import make_body
 from jaxfit.parallel.monitor import Monitor
@@ -81,6 +82,11 @@ def assemble(
         for model, count, found in zip(atoms, copies, solutions, strict=True)
         for copy in range(count)
     )
+    with monitor.stage("validate"):
+        validation = validate_assembly(scene.whole, placements, scene.fixed)
     return AssemblyResult(
-        bodies=placements, fixed=scene.fixed, **run_fields(scene, chosen, monitor, details, notes)
+        bodies=placements,
+        fixed=scene.fixed,
+        validation=validation,
+        **run_fields(scene, chosen, monitor, details, notes),
     )

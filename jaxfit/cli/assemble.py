@@ -34,6 +34,7 @@ def run(args: argparse.Namespace) -> None:
     from jaxfit.api.assemble import assemble
     from jaxfit.cli.job import run_job
     from jaxfit.cli.terminal import print_table, solution_cells
+    from jaxfit.output.validation_text import describe_validation
 
     models = list(map(split_copies, args.models))
     result = run_job(args, assemble, models, [name for name, _ in models], symmetry=args.symmetry)
@@ -53,5 +54,7 @@ def run(args: argparse.Namespace) -> None:
             for body, row in zip(result.bodies, cells, strict=True)
         ]
     )
+    if result.validation:
+        print(describe_validation(result.validation, args.directory))
     placed = sum(body.solution is not None for body in result.bodies)
     print(f"Placed {placed} of {len(result.bodies)} bodies. Wrote {args.directory}")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Real
 
+from jaxfit.maps.validation.results import Validation
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.settings import Settings
@@ -84,6 +85,7 @@ class Placement:
 class AssemblyResult(Run):
     bodies: tuple[Placement, ...]  # in the order of the input
     fixed: AtomicModel | None
+    validation: Validation | None = None  # of the fixed model and the placed bodies; None if none is placed
 
 
 @dataclass(frozen=True, eq=False)
