@@ -13,7 +13,6 @@ from jaxfit.maps.twins import interpolate
 from jaxfit.maps.validation.results import Validation
 from jaxfit.models.model import AtomicModel
 
-Q_SIGMAS = (0.6, 0.4)  # Å: the reference Gaussian of the paper, and that of EMDB
 Q_RESOLUTION = 10.0  # Å; beyond it a map has no feature as small as the 2 Å that a Q-score looks at
 NOTED_SHARE = 0.01  # of the atoms; fewer cannot move a number in its second place
 
@@ -93,9 +92,10 @@ def validate_models(
     crossing = fsc.first_crossing(curve, 0.5)
 
     heavy = everything.is_heavy_atom
-    of_atoms = q_scores(density, everything.positions_xyz[heavy], Q_SIGMAS)[:, seen[heavy]]
-    q_score, q_score_sigma_04 = of_atoms.mean(1) if of_atoms.size else (np.nan, np.nan)
-    if of_atoms.size and target.resolution > Q_RESOLUTION:
+    of_atoms = q_scores(density, everything.positions_xyz[heavy])
+    measured = seen[heavy]
+    q_score, sigma_04, as_cctbx = (float(q[measured].mean()) if measured.any() else np.nan for q in of_atoms)
+    if measured.any() and target.resolution > Q_RESOLUTION:
         notes.append(f"At {target.resolution:g} Å no atom is resolved, so the Q-score says little.")
     count = len(residues.names)
 
@@ -110,8 +110,9 @@ def validate_models(
         cc_mask=model_map.cc_mask,
         fsc_05=float(crossing.resolution),
         fsc_05_is_limit=crossing.is_limit,
-        q_score=float(q_score),
-        q_score_sigma_04=float(q_score_sigma_04),
+        q_score=q_score,
+        q_score_sigma_04=sigma_04,
+        q_score_as_cctbx=as_cctbx,
         explained=float(unexplained.explained),
         clashes=clashes.count_clashes(everything, residues),
         voxel_size=float(voxel_size or density.voxel_size),
@@ -121,7 +122,7 @@ def validate_models(
         fsc=curve,
         residues=residues,
         residue_ccs=residue_ccs(atoms.take(~atoms.is_hydrogen), boxes, model_map.values_zyx, count),
-        residue_q_scores=_means(of_atoms[0], everything.residues[heavy & seen], count),
+        residue_q_scores=_means(of_atoms.published[measured], everything.residues[heavy & seen], count),
         difference=left,
         difference_level=target.contour - target.solvent,
         blobs=unexplained.blobs,

@@ -16,6 +16,7 @@ import pytest
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
+import jaxfit
 from jaxfit.io.maps import read_map
 from jaxfit.jobs.results import AssemblyResult, FitResult, Placement, Ranked, ScreenResult, Solution
 from jaxfit.models.reading import model_from_structure
@@ -297,4 +298,18 @@ def test_a_row_selects_the_fit_that_is_drawn(browser, tmp_path):
 def test_every_kind_of_result_is_drawn(browser, tmp_path, make, fits):
     browser.open(write(make(), tmp_path))
     assert (len(browser.centres_xyz("fit")), len(browser.centres_xyz("map"))) == (fits, 1)
+    assert browser.problems() == []
+
+
+@pytest.mark.browser
+def test_a_validation_is_drawn_with_its_curves_and_blobs(browser, tmp_path):
+    model = replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0))
+    result = jaxfit.validate(planted.density(), model, planted.RESOLUTION)
+    browser.open(write(result, tmp_path))
+    np.testing.assert_allclose(browser.centres_xyz("fit"), planted.CENTRES_XYZ[:1], atol=1.5)
+    curve = browser.evaluate("byId('fsc').data[0].y")
+    np.testing.assert_allclose(curve, result.validation.fsc.correlations, atol=1e-3)
+    assert browser.evaluate("byId('agreement').data.map(trace => trace.y.length)") == [100, 100]
+    marks_xyz = browser.evaluate("byId('viewer').layout.scene.annotations.map(({x, y, z}) => [x, y, z])")
+    np.testing.assert_allclose(marks_xyz, planted.CENTRES_XYZ[1:], atol=2)
     assert browser.problems() == []

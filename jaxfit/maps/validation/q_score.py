@@ -1,6 +1,6 @@
 """The Q-score (Pintilie et al. 2020): how far each atom is resolved in the map."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage
@@ -8,18 +8,28 @@ from scipy.spatial import KDTree
 
 from jaxfit.ops.density_map import DensityMap
 
+SIGMA, EMDB_SIGMA = 0.6, 0.4  # Å; the widths of the reference Gaussian in the paper, and at EMDB
 POINTS_PER_SHELL = 8
 # The published shells lie every 0.1 Å out to 2 Å. Every second one is read here, and stands for half
 # of each neighbour too: a map has no detail that fine.
 RADII = np.linspace(0, 2, 11, dtype=np.float32)
 SHELL_WEIGHTS = np.array([1.5, *[2.0] * 9, 1.5])
+CCTBX_SHELL_WEIGHTS = np.array([0.5, *SHELL_WEIGHTS[1:]])  # its first shell is at 0.1 Å, not at the atom
 DIRECTIONS = 48  # from which a shell's points are chosen; a buried atom has room in a sixth of them
 NEIGHBOURS = 12  # the nearest atoms; further ones are hidden behind these
 ATOMS_PER_BATCH = 4096  # keeps the arrays in the processor's cache
 
 
-def q_scores(density: DensityMap, positions_xyz: np.ndarray, sigmas: Sequence[float]) -> np.ndarray:
-    """Each atom's Q-score against reference Gaussians of several widths in Å, shape (sigmas, atoms).
+class QScores(NamedTuple):
+    """One value for each atom, by each of three recipes."""
+
+    published: np.ndarray
+    sigma_04: np.ndarray  # against EMDB's narrower reference
+    as_cctbx: np.ndarray  # which drops blocked points without replacing them, so outer shells weigh less
+
+
+def q_scores(density: DensityMap, positions_xyz: np.ndarray) -> QScores:
+    """For heavy atoms, shape (atoms, 3).
 
         Q = corr(u, v),  u = the map at points round the atom,  v = exp(−r² / 2σ²) at their radii r
 
@@ -28,8 +38,7 @@ def q_scores(density: DensityMap, positions_xyz: np.ndarray, sigmas: Sequence[fl
     direction has one reach that serves all shells. The reference's height and base cancel in a correlation.
     """
     tree, directions_xyz = KDTree(positions_xyz), _directions(DIRECTIONS)
-    references = np.exp(-(RADII**2) / (2 * np.square(sigmas)[:, None]))
-    scores = np.empty((len(sigmas), len(positions_xyz)))
+    scores = np.empty((len(QScores._fields), len(positions_xyz)))
     for start in range(0, len(positions_xyz), ATOMS_PER_BATCH):
         batch_xyz = positions_xyz[start : start + ATOMS_PER_BATCH]
         distances, others = tree.query(batch_xyz, NEIGHBOURS + 1, distance_upper_bound=2 * RADII[-1])
@@ -37,15 +46,19 @@ def q_scores(density: DensityMap, positions_xyz: np.ndarray, sigmas: Sequence[fl
         # The atom itself, and a neighbour that is absent, come out as zero.
         scaled_xyz = 2 * offsets_xyz / np.where(distances > 0, distances, np.inf)[..., None] ** 2
         inverse_reaches = (scaled_xyz.astype(np.float32) @ directions_xyz.T).max(1)
-        moments = _shell_moments(density, batch_xyz, directions_xyz, inverse_reaches)
-        scores[:, start : start + ATOMS_PER_BATCH] = [_correlations(*moments, v) for v in references]
-    return scores
+        free, means, squares = _shell_moments(density, batch_xyz, directions_xyz, inverse_reaches)
+        scores[:, start : start + ATOMS_PER_BATCH] = [
+            _correlations(SHELL_WEIGHTS * (free > 0), means, squares, SIGMA),
+            _correlations(SHELL_WEIGHTS * (free > 0), means, squares, EMDB_SIGMA),
+            _correlations(CCTBX_SHELL_WEIGHTS * free, means, squares, SIGMA),
+        ]
+    return QScores(*scores)
 
 
 def _shell_moments(
     density: DensityMap, positions_xyz: np.ndarray, directions_xyz: np.ndarray, inverse_reaches: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each shell's weight, and the mean and mean square of the map in it; all (atoms, shells).
+    """Each shell's count of free directions, and the map's mean and mean square in it; all (atoms, shells).
 
     The map is measured from its value at the atom, so the first shell holds zeros.
     """
@@ -56,21 +69,21 @@ def _shell_moments(
     centres_zyx = np.ascontiguousarray(density.to_index_zyx(positions_xyz).T)
     steps_zyx = np.ascontiguousarray(directions_xyz.T[::-1]) / density.voxel_size
     at_atoms, count = read(centres_zyx), len(positions_xyz)
-    points, sums, squares = np.zeros((3, count, len(RADII)))
-    points[:, 0] = POINTS_PER_SHELL
+    room, sums, squares = np.zeros((3, count, len(RADII)))
+    room[:, 0] = DIRECTIONS
     for shell, radius in enumerate(RADII[1:], 1):
         free = inverse_reaches * radius < 1
-        chosen = np.flatnonzero(free & (free.cumsum(1, dtype=np.uint8) <= POINTS_PER_SHELL))
-        atom, direction = np.divmod(chosen, DIRECTIONS)
+        ranks = free.cumsum(1, dtype=np.uint8)
+        atom, direction = np.divmod(np.flatnonzero(free & (ranks <= POINTS_PER_SHELL)), DIRECTIONS)
         values = read(centres_zyx.take(atom, 1) + (radius * steps_zyx).take(direction, 1)) - at_atoms[atom]
-        for total, weights in ((points, None), (sums, values), (squares, values**2)):
-            total[:, shell] = np.bincount(atom, weights, count)
-    weights = SHELL_WEIGHTS * (points > 0)
-    points = np.maximum(points, 1)
-    return weights / weights.sum(1, keepdims=True), sums / points, squares / points
+        room[:, shell] = ranks[:, -1]
+        sums[:, shell], squares[:, shell] = (np.bincount(atom, part, count) for part in (values, values**2))
+    points = np.clip(room, 1, POINTS_PER_SHELL)
+    return room, sums / points, squares / points
 
 
-def _correlations(weights: np.ndarray, means: np.ndarray, squares: np.ndarray, v: np.ndarray) -> np.ndarray:
+def _correlations(weights: np.ndarray, means: np.ndarray, squares: np.ndarray, sigma: float) -> np.ndarray:
+    weights, v = weights / weights.sum(1, keepdims=True), np.exp(-(RADII**2) / (2 * sigma**2))
     mean_u, mean_v = (weights * means).sum(1), weights @ v
     covariance = (weights * means) @ v - mean_u * mean_v
     variances = ((weights * squares).sum(1) - mean_u**2) * (weights @ v**2 - mean_v**2)
