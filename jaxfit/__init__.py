@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxfit import hosts, motif, ops, refine
     from jaxfit.api.assemble import assemble
     from jaxfit.api.fit import fit
+    from jaxfit.api.inspect import inspect
     from jaxfit.api.score import pose_score, prepare_score, score
     from jaxfit.api.screen import screen
     from jaxfit.api.simulate import simulate
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "api.assemble": ["assemble"],
     "api.fit": ["fit"],
+    "api.inspect": ["inspect"],
     "api.score": ["pose_score", "prepare_score", "score"],
     "api.screen": ["screen"],
     "api.simulate": ["simulate"],
@@ -54,6 +56,7 @@ __all__ = [
     "exhaustive_search",
     "fit",
     "hosts",
+    "inspect",
     "kabsch",
     "make_model",
     "motif",

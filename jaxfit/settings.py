@@ -13,7 +13,7 @@ if TYPE_CHECKING:  # the commands' help needs the defaults, and must not wait fo
     from jaxfit.ops.scores import Score
 
 CHOICES = {
-    "score": ("ncc-laplacian", "ncc", "cc-laplacian", "cc"),
+    "score": ("ncc-laplacian", "ncc", "cc-laplacian", "cc", "ncc-weighted"),
     "rotation_set": ("uniform", "icosahedral"),
     "engine": ("auto", "lowrank", "pruned", "fft"),
     "rotation": ("trilinear", "texture", "texture-model"),
@@ -68,11 +68,11 @@ class Settings:
     @cached_property
     def scorer(self) -> "Score":
         """What `score` stands for."""
-        from jaxfit.ops.scores import PAPER_SCORES, Score
+        from jaxfit.ops.scores import SCORES, Score
 
         found = self.score
         if isinstance(found, str):
-            found = _imported(found) if "." in found or ":" in found else PAPER_SCORES.get(found, found)
+            found = _imported(found) if "." in found or ":" in found else SCORES.get(found, found)
         if not isinstance(found, Score):
             raise InputError(
                 f"score {self.score!r} is unknown; use one of {', '.join(CHOICES['score'])}, "

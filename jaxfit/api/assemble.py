@@ -2,31 +2,36 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from jaxfit.api.common import announce, make_settings, run_fields
-from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model, load_scene
+from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model
+from jaxfit.api.scene import Resolution, Scene, load_scene
 from jaxfit.errors import InputError
-from jaxfit.jobs.assemble import assemble_bodies
-from jaxfit.jobs.results import AssemblyResult, Placement
+from jaxfit.jobs.assemble import Assembly, assemble_bodies
+from jaxfit.jobs.assembler import MOST_COPIES
+from jaxfit.jobs.diagnosis import Diagnosis, check_voxel_size, explain_failure
+from jaxfit.jobs.results import AssemblyResult, Placement, Solution
 from jaxfit.jobs.validate import validate_assembly
-from jaxfit.maps.symmetry import find_symmetry, point_group
-from jaxfit.models.body import make_body
+from jaxfit.maps.symmetry import Symmetry, check_symmetry_name, find_symmetry
+from jaxfit.maps.target import Target
+from jaxfit.models.body import Body, make_body
 from jaxfit.parallel.monitor import Monitor
 
 SYMMETRIC = 0.5  # the least correlation of a map with its turned copies
-MOST_COPIES = 1000
+MIRRORED_MODELS = 3  # the heaviest, which show the hand best
 
 
 def assemble(
     map: MapSource,
-    models: Sequence[ModelSource | tuple[ModelSource, int]],
-    resolution: float,
+    models: Sequence[ModelSource | tuple[ModelSource, int | Literal["auto"]]],
+    resolution: Resolution,
     *,
     symmetry: str | None = None,
     min_plddt: float | None = None,
     mask: MapSource | None = None,
     fixed: ModelSource | None = None,
+    half_maps: Sequence[MapSource] | None = None,
     _monitor: Monitor | None = None,
     **settings: Any,
 ) -> AssemblyResult:
@@ -35,58 +40,105 @@ def assemble(
     Args:
         map: A path, an accession such as "EMD-1080", or a `DensityMap`.
         models: A list in which each entry is a model, as `fit` takes it, or (model, copies).
-        resolution: The map's, in Å.
-        symmetry: A point group such as "C7" or "D2". Its axes are found in the map.
+            With "auto" for the copies, as many are placed as the map shows.
+        resolution: The map's, in Å, or "auto" to measure it.
+        symmetry: A point group such as "C7" or "D2", "helical", "helical:TWIST,RISE" or "auto".
+            Its axes are found in the map.
         min_plddt: Leave residues below this pLDDT out of the template.
         mask: A map outside of which the density is ignored.
         fixed: A model that is in place already. Its density is subtracted.
+        half_maps: Two independent reconstructions on the map's grid, which show where it is noise.
         **settings: The options in docs/fitting.md, but for `hand` and `solutions`.
     """
-    chosen, monitor = make_settings(settings, but=("hand", "solutions")), _monitor or Monitor()
+    chosen, monitor = make_settings(settings, half_maps, but=("hand", "solutions")), _monitor or Monitor()
     if not isinstance(models, list | tuple) or not models:
         raise InputError("there are no models to assemble; give a list of models or of (model, copies)")
     entries = [entry if isinstance(entry, tuple) else (entry, 1) for entry in models]
-    copies = [count for _, count in entries]
-    if not all(isinstance(count, Integral) and 1 <= int(count) <= MOST_COPIES for count in copies):
-        raise InputError(f"the numbers of copies are {copies}; give whole numbers from 1 to {MOST_COPIES}")
-    symmetric = symmetry is not None and len(point_group(symmetry)) > 1
+    copies = _checked_copies([count for _, count in entries])
+    if symmetry is not None:
+        check_symmetry_name(symmetry)
     with monitor.stage("read"):
-        scene = load_scene(map, resolution, mask, fixed)
+        scene = load_scene(map, resolution, mask, fixed, half_maps)
         atoms = [load_model(source, None, min_plddt) for source, _ in entries]
         bodies = [body_of(model, scene.whole) for model in atoms]
     notes = announce(monitor, sum((model.warnings for model in atoms), scene.warnings))
-
-    details: dict[str, Any] = {"symmetry": None}
-    group = find_symmetry(scene.whole, symmetry) if symmetry and symmetric else None
-    if group and group.correlation < SYMMETRIC:
-        name = scene.whole.density.name
-        notes += announce(
-            monitor,
-            (f"{name} shows no {group.name} symmetry ({group.correlation:.0%} correlation); ignoring it",),
-        )
-        group = None
-    if group:
-        details["symmetry"] = {
-            "name": group.name,
-            "axis_xyz": group.axis_xyz.tolist(),
-            "centre_xyz": group.centre_xyz.tolist(),
-            "correlation": group.correlation,
-        }
-
+    with monitor.stage("symmetry"):
+        group, remarks = _usable_symmetry(scene.whole, symmetry)
+    notes += announce(monitor, remarks)
     built = make_body(scene.fixed.positions_xyz, scene.fixed.masses) if scene.fixed else None
-    solutions = assemble_bodies(
-        scene.target, scene.whole, bodies, copies, chosen, monitor, fixed=built, symmetry=group
-    )
+
+    def assemble_in(scene: Scene) -> Assembly:
+        return assemble_bodies(
+            scene.target, scene.whole, bodies, copies, chosen, monitor, fixed=built, symmetry=group
+        )
+
+    assembly = assemble_in(scene)
+    if surest := _surest(assembly, bodies):
+        model = atoms[surest.model]
+        if corrected := scene.corrected_by(surest.solution.move(model.positions_xyz), model.masses):
+            scene, assembly = corrected, assemble_in(corrected)
+            surest = _surest(assembly, bodies)
+
+    diagnosis = Diagnosis({})
+    if not surest:
+        by_mass = sorted(zip(atoms, bodies, strict=True), key=lambda pair: -pair[0].masses.sum())
+        named = {model.name: body for model, body in by_mass[:MIRRORED_MODELS]}
+        diagnosis = explain_failure(
+            scene.whole, named, assembly.best_significance, monitor, hand_is_open=fixed is None
+        )
+    elif chosen.refine != "none":
+        diagnosis = check_voxel_size(
+            scene.target, atoms[surest.model].name, bodies[surest.model], surest.solution
+        )
+    notes += announce(monitor, diagnosis.warnings)
+
     placements = tuple(
-        Placement(model, copy + 1, found[copy] if copy < len(found) else None)
-        for model, count, found in zip(atoms, copies, solutions, strict=True)
-        for copy in range(count)
+        Placement(model, copy, *outcome)
+        for model, outcomes in zip(atoms, assembly.outcomes, strict=True)
+        for copy, outcome in enumerate(outcomes, 1)
     )
     with monitor.stage("validate"):
-        validation = validate_assembly(scene.whole, placements, scene.fixed)
+        validation = validate_assembly(scene.whole, placements, scene.fixed, voxel_size=diagnosis.voxel_size)
+    details = {"symmetry": group and group.describe(), **diagnosis.details}
     return AssemblyResult(
         bodies=placements,
         fixed=scene.fixed,
         validation=validation,
         **run_fields(scene, chosen, monitor, details, notes),
     )
+
+
+def _checked_copies(given: list[Any]) -> list[int | None]:
+    """None stands for "auto"."""
+    counted = [count for count in given if count != "auto"]
+    if not all(isinstance(count, Integral) and 1 <= int(count) <= MOST_COPIES for count in counted):
+        raise InputError(
+            f"the numbers of copies are {given}; give whole numbers from 1 to {MOST_COPIES}, or auto"
+        )
+    return [None if count == "auto" else int(count) for count in given]
+
+
+def _usable_symmetry(target: Target, name: str | None) -> tuple[Symmetry | None, tuple[str, ...]]:
+    """The symmetry, if the map has it; and a warning if it has not."""
+    if name is None or name.upper() == "C1" or (group := find_symmetry(target, name)).name == "C1":
+        return None, ()
+    if group.correlation >= SYMMETRIC or name.lower() == "auto":
+        return group, ()
+    lack = f"{target.density.name} shows no {group.name} symmetry ({group.correlation:.0%} correlation)"
+    return None, (f"{lack}; ignoring it",)
+
+
+class _Copy(NamedTuple):
+    model: int
+    solution: Solution
+
+
+def _surest(assembly: Assembly, bodies: Sequence[Body]) -> _Copy | None:
+    """The best confident copy of the heaviest model that has one."""
+    confident = [
+        _Copy(model, outcome.solution)
+        for model, outcomes in enumerate(assembly.outcomes)
+        for outcome in outcomes
+        if outcome.solution and outcome.solution.verdict == "confident"
+    ]
+    return max(confident, key=lambda copy: bodies[copy.model].masses.sum(), default=None)

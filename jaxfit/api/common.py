@@ -5,14 +5,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from jaxfit.api.inputs import (
-    MapSource,
-    ModelSource,
-    Scene,
-    body_of,
-    load_scene,
-    load_search_object,
-)
+from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_search_object
+from jaxfit.api.scene import Resolution, Scene, load_scene
 from jaxfit.errors import InputWarning
 from jaxfit.models.body import Body
 from jaxfit.models.model import AtomicModel
@@ -22,27 +16,29 @@ from jaxfit.parallel.monitor import Monitor
 from jaxfit.settings import Settings
 
 
-def make_settings(values: dict[str, Any], *, but: tuple[str, ...] = ()) -> Settings:
+def make_settings(values: dict[str, Any], half_maps: object = None, *, but: tuple[str, ...] = ()) -> Settings:
+    """With half maps, the score is the one that can use them, unless another is named."""
     known = [setting.name for setting in fields(Settings) if setting.name not in but]
     if unknown := sorted(set(values) - set(known)):
         raise TypeError(f"{unknown[0]!r} is not a setting here; the settings are {', '.join(known)}")
     runtime.configure()
-    return Settings(**values)
+    return Settings(**values if half_maps is None else {"score": "ncc-weighted"} | values)
 
 
 def load_pair(
     map: MapSource,
     model: ModelSource | DensityMap,
-    resolution: float,
+    resolution: Resolution,
     chains: Sequence[str] | None,
     min_plddt: float | None,
     mask: MapSource | None,
     fixed: ModelSource | None,
     monitor: Monitor,
+    half_maps: Sequence[MapSource] | None = None,
 ) -> tuple[Scene, AtomicModel | DensityMap, Body, tuple[str, ...]]:
     """One map and one search object, and the warnings that were given about them."""
     with monitor.stage("read"):
-        scene = load_scene(map, resolution, mask, fixed)
+        scene = load_scene(map, resolution, mask, fixed, half_maps)
         thing = load_search_object(model, chains, min_plddt)
         body = body_of(thing, scene.whole)
     return scene, thing, body, announce(monitor, scene.warnings + thing.warnings)
@@ -59,7 +55,13 @@ def run_fields(
     scene: Scene, settings: Settings, monitor: Monitor, details: dict[str, Any], notes: tuple[str, ...]
 ) -> dict[str, Any]:
     """The fields of `results.Run`."""
-    extras = {"mask": scene.whole.mask and scene.whole.mask.name, "fixed": scene.fixed and scene.fixed.name}
+    extras = {
+        "mask": scene.whole.mask and scene.whole.mask.name,
+        "fixed": scene.fixed and scene.fixed.name,
+        "half_maps": scene.whole.half_maps and [half.name for half in scene.whole.half_maps],
+        "resolution_from": scene.resolution_from,
+        "measured_resolution": scene.measured_resolution,
+    }
     return {
         "density": scene.whole.density,
         "resolution": scene.whole.resolution,

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxfit.api.common import load_pair, make_settings, run_fields
+from jaxfit.api.common import announce, load_pair, make_settings, run_fields
 from jaxfit.api.inputs import (
     MapSource,
     ModelSource,
 )
+from jaxfit.api.scene import Resolution
 from jaxfit.errors import InputError
-from jaxfit.jobs.fit import best_score, fit_each_hand
+from jaxfit.jobs.diagnosis import Diagnosis, check_voxel_size, explain_failure
+from jaxfit.jobs.fit import fit_each_hand
 from jaxfit.jobs.results import FitResult
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.parallel.monitor import Monitor
@@ -19,12 +21,13 @@ from jaxfit.parallel.monitor import Monitor
 def fit(
     map: MapSource,
     model: ModelSource | DensityMap,
-    resolution: float,
+    resolution: Resolution,
     *,
     chains: Sequence[str] | None = None,
     min_plddt: float | None = None,
     mask: MapSource | None = None,
     fixed: ModelSource | None = None,
+    half_maps: Sequence[MapSource] | None = None,
     _monitor: Monitor | None = None,
     **settings: Any,
 ) -> FitResult:
@@ -33,30 +36,52 @@ def fit(
     Args:
         map: A path, an accession such as "EMD-1080", or a `DensityMap`.
         model: A path, an accession, a `gemmi.Structure`, what `read_model` or `make_model` gives, or a map.
-        resolution: The map's, in Å.
+        resolution: The map's, in Å, or "auto" to measure it.
         chains: Use only these chains of the model.
         min_plddt: Leave residues below this pLDDT out of the template.
         mask: A map outside of which the density is ignored.
         fixed: A model that is in place already. Its density is subtracted.
+        half_maps: Two independent reconstructions on the map's grid, which show where it is noise.
         **settings: The options in docs/fitting.md, such as `solutions=14` or `score=` with a `Score`.
     """
-    chosen, monitor = make_settings(settings), _monitor or Monitor()
+    chosen, monitor = make_settings(settings, half_maps), _monitor or Monitor()
     if chosen.hand == "both" and fixed is not None:
         raise InputError("a fixed model settles the map's hand; leave out --hand both or --fixed")
-    scene, thing, body, notes = load_pair(map, model, resolution, chains, min_plddt, mask, fixed, monitor)
+    scene, thing, body, notes = load_pair(
+        map, model, resolution, chains, min_plddt, mask, fixed, monitor, half_maps
+    )
 
     fits = fit_each_hand(scene.target, body, chosen, monitor)
-    hand = max(fits, key=lambda name: best_score(fits[name]))
+    hand = max(fits, key=lambda name: fits[name].best_score)
+    if hand == "given" and fits[hand].stands_out and body.residues:
+        placed_xyz = fits[hand].poses.take([0]).place(body.points_xyz)[0]
+        if corrected := scene.corrected_by(placed_xyz, body.masses):
+            scene, fits = corrected, fit_each_hand(corrected.target, body, chosen, monitor)
+            hand = max(fits, key=lambda name: fits[name].best_score)
     found = fits[hand]
     whole = scene.whole if hand == "given" else found.target
+    solutions = found.solutions(whole)
+
+    diagnosis = Diagnosis({})
+    if not found.has_confident:
+        hand_is_open = chosen.hand == "given" and fixed is None
+        significance = found.evidence.significances[0]
+        diagnosis = explain_failure(
+            whole, {thing.name: body}, significance, monitor, hand_is_open=hand_is_open
+        )
+    elif chosen.refine != "none":
+        best = next(solution for solution in solutions if solution.verdict == "confident")
+        diagnosis = check_voxel_size(found.target, thing.name, body, best)
+    notes += announce(monitor, diagnosis.warnings)
     details = {
         "model": thing.name,
         "search": found.describe(),
-        "best_score_by_hand": {name: best_score(f) for name, f in fits.items()},
+        "best_score_by_hand": {name: one.best_score for name, one in fits.items()},
+        **diagnosis.details,
     }
     return FitResult(
         model=thing,
-        solutions=found.solutions(chosen.solutions, whole),
+        solutions=solutions,
         score_map=found.search.problem.score_map(found.search.winners.scores),
         background_scores=found.background,
         hand=hand,

@@ -2,40 +2,28 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import gemmi
 import numpy as np
 
 from jaxfit.errors import InputError
-from jaxfit.io.maps import checked_map, file_kind, read_map, read_mask
+from jaxfit.io.maps import checked_map, file_kind, read_map
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.filters import regrid, resample
-from jaxfit.maps.residual import without
 from jaxfit.maps.simulation import typical_density
 from jaxfit.maps.target import Target
 from jaxfit.models.body import PROTEIN_DENSITY, Body, make_body
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.reading import model_from_structure, read_model, select_atoms
+from jaxfit.models.residues import body_of_atoms
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.settings import require_positive
 
 MapSource = str | os.PathLike[str] | DensityMap
 ModelSource = str | os.PathLike[str] | AtomicModel | gemmi.Structure
 
-NEAR_NYQUIST = 1.8  # voxels; quoted resolutions are rounded, so a little under 2 is let through
 OVERSIZE = 1.5  # a model's radius of gyration over that of the map's whole box
 STRAY_GAP = 20.0  # Å of empty space beyond which up to 2 % of the atoms count as strays
-
-
-@dataclass(frozen=True, eq=False)
-class Scene:
-    """The map's side of a job."""
-
-    whole: Target
-    target: Target  # without the density of `fixed`
-    fixed: AtomicModel | None
-    warnings: tuple[str, ...]
 
 
 def load_map(source: MapSource) -> DensityMap:
@@ -86,28 +74,8 @@ def load_search_object(
     return load_model(source, chains, min_plddt)
 
 
-def load_scene(
-    map: MapSource, resolution: float, mask: MapSource | None = None, fixed: ModelSource | None = None
-) -> Scene:
-    resolution = require_positive("the resolution", resolution, "Å")
-    density = load_map(map)
-    warnings = density.warnings + _check_resolution(density, resolution)
-    region = None if mask is None else read_mask(mask)
-    warnings += region.warnings if region else ()
-    whole = make_target(density, float(resolution), mask=region)
-    if fixed is None:
-        return Scene(whole, whole, None, warnings)
-    built = load_model(fixed)
-    warnings += built.warnings + require_inside(built, density)
-    return Scene(whole, without(whole, built.positions_xyz, built.masses), built, warnings)
-
-
 def body_of(model: AtomicModel | DensityMap, target: Target) -> Body:
-    body = (
-        _body_of_map(model, target.resolution)
-        if isinstance(model, DensityMap)
-        else make_body(model.positions_xyz, model.masses)
-    )
+    body = _body_of_map(model, target.resolution) if isinstance(model, DensityMap) else body_of_atoms(model)
     sides = np.array(target.density.values_zyx.shape[::-1]) * target.density.voxel_size
     if body.gyration_radius > OVERSIZE * np.linalg.norm(sides) / np.sqrt(12):
         raise InputError(
@@ -152,17 +120,3 @@ def _without_strays(model: AtomicModel) -> AtomicModel:
     stray = distances > outermost[gaps[0]]
     note = f"{stray.sum()} of the atoms of {model.name} lie far from the rest and do not shape the template"
     return replace(model, masses=np.where(stray, 0, model.masses), warnings=(*model.warnings, note))
-
-
-def _check_resolution(density: DensityMap, resolution: float) -> tuple[str, ...]:
-    finest, side = 2 * density.voxel_size, max(density.values_zyx.shape) * density.voxel_size
-    limit = f"{density.name} ({density.voxel_size:.3g} Å voxels) holds nothing finer than {finest:.3g} Å"
-    if resolution < NEAR_NYQUIST * density.voxel_size:
-        raise InputError(
-            f"a resolution of {resolution:g} Å is impossible: {limit}; correct it, or --voxel-size"
-        )
-    if resolution > side:
-        raise InputError(
-            f"a resolution of {resolution:g} Å is wider than {density.name} ({side:.0f} Å); give it in Å"
-        )
-    return (f"{limit}; going on with {resolution:g} Å",) if resolution < finest else ()

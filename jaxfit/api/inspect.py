@@ -7,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxfit.api.common import announce
-from jaxfit.api.half_maps import load_half_maps
-from jaxfit.api.inputs import MapSource, load_map, load_scene
-from jaxfit.io.maps import read_mask
+from jaxfit.api.inputs import MapSource
+from jaxfit.api.scene import Resolution, load_scene
 from jaxfit.maps.boxes import bounding_box
-from jaxfit.maps.envelope import make_target
 from jaxfit.maps.mass import molecule_mass
-from jaxfit.maps.resolution import contradiction, half_map_resolution, target_resolution
 from jaxfit.maps.symmetry import find_symmetry
 from jaxfit.parallel import runtime
 from jaxfit.parallel.monitor import Monitor
@@ -55,7 +52,7 @@ class Inspection:
 def inspect(
     map: MapSource,
     *,
-    resolution: float | None = None,
+    resolution: Resolution | None = None,
     mask: MapSource | None = None,
     half_maps: Sequence[MapSource] | None = None,
     _monitor: Monitor | None = None,
@@ -69,20 +66,8 @@ def inspect(
         half_maps: Two independent reconstructions on the map's grid, whose FSC then gives the resolution.
     """
     runtime.configure()
-    density, region = load_map(map), None if mask is None else read_mask(mask)
-    halves = None if half_maps is None else load_half_maps(half_maps, density)
-    first = make_target(density, 2 * density.voxel_size, mask=region)
-    measured = half_map_resolution(*halves, first) if halves else target_resolution(first)
-    measured = min(measured, max(density.values_zyx.shape) * density.voxel_size)
-    scene = load_scene(density, measured if resolution is None else resolution, region)
+    scene = load_scene(map, "auto" if resolution is None else resolution, mask, None, half_maps)
     target = scene.whole
-
-    notes = scene.warnings + target.warnings + tuple(note for half in halves or () for note in half.warnings)
-    if resolution is not None and contradiction(resolution, measured):
-        notes += (
-            f"{density.name} shows a resolution of about {measured:.1f} Å, not {resolution:g} Å; "
-            "check the resolution and the voxel size",
-        )
     inside = target.envelope.values_zyx > 0
     symmetry = find_symmetry(target, "auto").describe()
     return Inspection(
@@ -90,12 +75,12 @@ def inspect(
         box_xyz=target.envelope.to_xyz(bounding_box(inside) + np.array([[-0.5], [0.5]])).tolist(),
         mass_kda=molecule_mass(target) / 1000,
         contour=float(target.contour),
-        resolution=float(measured),
+        resolution=scene.measured_resolution,
         symmetry=symmetry["name"],
         axes=symmetry["axes"],
         operators=symmetry["operators"],
         twist_deg=symmetry["twist_deg"],
         rise=symmetry["rise"],
-        voxel_size=float(density.voxel_size),
-        warnings=announce(_monitor or Monitor(), notes),
+        voxel_size=float(target.density.voxel_size),
+        warnings=announce(_monitor or Monitor(), scene.warnings),
     )

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxfit.api.common import announce, load_pair, make_settings
 from jaxfit.api.inputs import MapSource, ModelSource, require_inside
+from jaxfit.api.scene import Resolution
 from jaxfit.jobs.results import PoseScore
 from jaxfit.jobs.score import score_in_place
 from jaxfit.ops.arrays import Triple
@@ -26,13 +27,14 @@ from jaxfit.refine.packed_map import PackedMap, pack_map
 def score(
     map: MapSource,
     model: ModelSource | DensityMap,
-    resolution: float,
+    resolution: Resolution,
     *,
     refine: bool | str = False,
     chains: Sequence[str] | None = None,
     min_plddt: float | None = None,
     mask: MapSource | None = None,
     fixed: ModelSource | None = None,
+    half_maps: Sequence[MapSource] | None = None,
     _monitor: Monitor | None = None,
     **settings: Any,
 ) -> PoseScore:
@@ -41,20 +43,24 @@ def score(
     Args:
         map: A path, an accession such as "EMD-1080", or a `DensityMap`.
         model: A path, an accession, a `gemmi.Structure`, what `read_model` or `make_model` gives, or a map.
-        resolution: The map's, in Å.
+        resolution: The map's, in Å, or "auto" to measure it.
         refine: Whether to move it; or how, by "gradient", "powell" or "none".
         chains: Use only these chains of the model.
         min_plddt: Leave residues below this pLDDT out of the template.
         mask: A map outside of which the density is ignored.
         fixed: A model that is in place already. Its density is subtracted.
+        half_maps: Two independent reconstructions on the map's grid, which show where it is noise.
         **settings: The options in docs/fitting.md, such as `score` and `precision`.
     """
     method = refine if isinstance(refine, str) else "gradient" if refine else "none"
-    chosen = make_settings(settings | {"refine": method})
+    chosen = make_settings(settings | {"refine": method}, half_maps)
     monitor = _monitor or Monitor()
-    scene, thing, body, _ = load_pair(map, model, resolution, chains, min_plddt, mask, fixed, monitor)
+    scene, thing, body, _ = load_pair(
+        map, model, resolution, chains, min_plddt, mask, fixed, monitor, half_maps
+    )
     if not isinstance(thing, DensityMap):
         announce(monitor, require_inside(thing, scene.whole.density))
+        scene = scene.corrected_by(thing.positions_xyz, thing.masses) or scene
     return score_in_place(scene.target, scene.whole, body, chosen)
 
 
@@ -73,12 +79,13 @@ class ScoreInputs:
 def prepare_score(
     map: MapSource,
     model: ModelSource | DensityMap,
-    resolution: float,
+    resolution: Resolution,
     *,
     chains: Sequence[str] | None = None,
     min_plddt: float | None = None,
     mask: MapSource | None = None,
     fixed: ModelSource | None = None,
+    half_maps: Sequence[MapSource] | None = None,
     **settings: Any,
 ) -> ScoreInputs:
     """Filter the map and sample the model once, for any number of calls of `pose_score`.
@@ -86,15 +93,18 @@ def prepare_score(
     Args:
         map: A path, an accession such as "EMD-1080", or a `DensityMap`.
         model: A path, an accession, a `gemmi.Structure`, what `read_model` or `make_model` gives, or a map.
-        resolution: The map's, in Å.
+        resolution: The map's, in Å, or "auto" to measure it.
         chains: Use only these chains of the model.
         min_plddt: Leave residues below this pLDDT out of the template.
         mask: A map outside of which the density is ignored.
         fixed: A model that is in place already. Its density is subtracted.
+        half_maps: Two independent reconstructions on the map's grid, which show where it is noise.
         **settings: The options in docs/fitting.md, such as `score` and `precision`.
     """
-    chosen = make_settings(settings)
-    scene, _, body, _ = load_pair(map, model, resolution, chains, min_plddt, mask, fixed, Monitor())
+    chosen = make_settings(settings, half_maps)
+    scene, _, body, _ = load_pair(
+        map, model, resolution, chains, min_plddt, mask, fixed, Monitor(), half_maps
+    )
     finest = scene.target.resolution
     ladder = Ladder(scene.target, body, [finest], chosen)
     density, footprint = pack_map(ladder.filtered(finest).density), ladder.footprint(finest, FINE_POINTS)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from jaxfit.api.common import announce
 from jaxfit.api.inputs import MapSource, ModelSource, load_model, require_inside
+from jaxfit.api.scene import Resolution, load_scene, stated_resolution
 from jaxfit.errors import InputError
 from jaxfit.io.maps import read_mask
 from jaxfit.maps.simulation import simulate_density
@@ -14,7 +15,7 @@ from jaxfit.settings import require_positive
 
 def simulate(
     model: ModelSource,
-    resolution: float,
+    resolution: Resolution,
     *,
     voxel_size: float | None = None,
     like: MapSource | None = None,
@@ -26,13 +27,18 @@ def simulate(
 
     Args:
         model: A path, an accession, a `gemmi.Structure`, or what `read_model` or `make_model` gives.
-        resolution: In Å.
+        resolution: In Å, or "auto" for that of `like`.
         voxel_size: In Å; by default a quarter of the resolution, in a box round the model.
         like: A map whose grid to use instead.
         chains: Use only these chains of the model.
         min_plddt: Leave residues below this pLDDT out.
     """
-    resolution = require_positive("the resolution", resolution, "Å")
+    if stated := stated_resolution(resolution):
+        resolution = stated
+    elif like is None:
+        raise InputError("auto takes the resolution from a map; give one as --like, or give a number in Å")
+    else:
+        resolution = load_scene(like, "auto").whole.resolution
     if voxel_size is not None and like is not None:
         raise InputError("the map given as --like has a voxel size of its own; leave one of the two out")
     atoms = load_model(model, chains, min_plddt)

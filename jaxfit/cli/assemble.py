@@ -10,10 +10,15 @@ from jaxfit.cli import options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_map(parser)
     parser.add_argument(
-        "models", metavar="MODEL[:COPIES]", nargs="+", help="PDB or mmCIF file or accession, and how many"
+        "models",
+        metavar="MODEL[:COPIES]",
+        nargs="+",
+        help="PDB or mmCIF file or accession, and how many, or auto",
     )
     parser.add_argument(
-        "--symmetry", metavar="GROUP", help="C7, D7, T, O, I, ...; its axes are found in the map"
+        "--symmetry",
+        metavar="GROUP",
+        help="auto, C7, D7, T, O, I, helical or helical:TWIST,RISE; its axes are found in the map",
     )
     options.add_selection(parser, chains=False)
     options.add_output(parser, "jaxfit-assemble")
@@ -21,19 +26,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_hosts(parser)
 
 
-def split_copies(word: str) -> tuple[str, int]:
+def split_copies(word: str) -> tuple[str, int | str]:
     """A file's own name, or an accession such as pdb:1234, may end in a colon and digits too."""
-    match = re.fullmatch(r"(.+):(-?\d+)", word, re.DOTALL)
+    match = re.fullmatch(r"(.+):(-?\d+|(?i:auto))", word, re.DOTALL)
     if not match or match[1].lower() in ("pdb", "af") or os.path.lexists(word):
         return word, 1
-    return match[1], int(match[2])
+    return match[1], "auto" if match[2].isalpha() else int(match[2])
 
 
 def run(args: argparse.Namespace) -> None:
     options.start_runtime(args)
     from jaxfit.api.assemble import assemble
     from jaxfit.cli.job import run_job
-    from jaxfit.cli.terminal import print_table, solution_cells
+    from jaxfit.cli.terminal import print_table, print_unsupported, solution_cells
     from jaxfit.output.validation_text import describe_validation
 
     models = list(map(split_copies, args.models))
@@ -44,7 +49,11 @@ def run(args: argparse.Namespace) -> None:
         axis, centre = (
             ", ".join(f"{value:.2f}" for value in group[key]) for key in ("axis_xyz", "centre_xyz")
         )
-        print(f"{group['name']} axis ({axis}) through ({centre}) Å; correlation {group['correlation']:.2f}")
+        screw = f", twist {group['twist_deg']:.2f}°, rise {group['rise']:.2f} Å" if group["rise"] else ""
+        placing = f"axis ({axis}) through ({centre}) Å{screw}"
+        print(f"{group['name']} {placing}; correlation {group['correlation']:.2f}")
+    elif (args.symmetry or "").lower() == "auto":
+        print("The map shows no symmetry.")
     cells = [
         solution_cells(body.solution) if body.solution else {"verdict": "unplaced"} for body in result.bodies
     ]
@@ -54,6 +63,10 @@ def run(args: argparse.Namespace) -> None:
             for body, row in zip(result.bodies, cells, strict=True)
         ]
     )
+    reasons = {body.model.name: body.reason for body in reversed(result.bodies) if body.reason}
+    for name, reason in reversed(reasons.items()):
+        print(f"The best pose left for {name} was not placed: {reason}.")
+    print_unsupported((body.model.name, body.solution) for body in result.bodies)
     if result.validation:
         print(describe_validation(result.validation, args.directory))
     placed = sum(body.solution is not None for body in result.bodies)

@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     options.start_runtime(args)
     from jaxfit.api.fit import fit
     from jaxfit.cli.job import run_job
-    from jaxfit.cli.terminal import print_table, solution_cells
+    from jaxfit.cli.terminal import print_table, print_unsupported, solution_cells
 
     result = run_job(args, fit, args.model, [args.model], chains=args.chain)
     if result is None:
@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     print_table(
         [{"rank": rank, **solution_cells(solution)} for rank, solution in enumerate(result.solutions[:20], 1)]
     )
+    print_unsupported((result.model.name, solution) for solution in result.solutions)
     if args.hand == "both":
         scores = result.details["best_score_by_hand"]
         remark = ": the fits lie in map_flipped.mrc" if result.hand == "mirrored" else ""

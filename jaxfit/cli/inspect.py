@@ -16,37 +16,27 @@ FORMAT_VERSION = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("map", metavar="MAP", help="MRC, CCP4 or Situs file, compressed or not, or EMD-1234")
     parser.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
-    group = parser.add_argument_group("map")
-    group.add_argument("--resolution", type=float, metavar="A", help="the stated one in Å, to be checked")
-    group.add_argument("--half-maps", nargs=2, metavar=("A", "B"), help="take the resolution from their FSC")
-    group.add_argument("--voxel-size", type=float, metavar="A", help="in Å; overrides the header")
-    group.add_argument("--invert", action="store_true", help="the molecule is darker than the solvent")
-    group.add_argument("--mask", metavar="MAP", help="look only where this map is not zero")
+    options.add_map_options(parser).add_argument(
+        "--resolution", type=options.resolution, metavar="A", help="the stated one in Å, to be checked"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     options.start_runtime(args)
     from jaxfit.api.inspect import inspect
-    from jaxfit.cli.job import describe_map, open_mask
+    from jaxfit.cli.job import describe_map, open_companions
     from jaxfit.cli.terminal import TerminalMonitor
     from jaxfit.io.maps import read_map
 
-    density, *halves = (
-        read_map(source, voxel_size=args.voxel_size, invert=args.invert)
-        for source in (args.map, *(args.half_maps or ()))
-    )
+    density = read_map(args.map, voxel_size=args.voxel_size, invert=args.invert)
     found = inspect(
-        density,
-        resolution=args.resolution,
-        mask=open_mask(args, density),
-        half_maps=halves or None,
-        _monitor=TerminalMonitor(),
+        density, resolution=args.resolution, **open_companions(args, density), _monitor=TerminalMonitor()
     )
     if args.json:
         print(json.dumps({"format_version": FORMAT_VERSION, **asdict(found)}))
         return
     print(f"{density.name}: {describe_map(density)}, placed by {density.placed_by}")
-    for label, text in _rows(found, has_half_maps=bool(halves)).items():
+    for label, text in _rows(found, has_half_maps=bool(args.half_maps)).items():
         print(f"{label:<12}{text}")
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from jaxfit.api.scene import stated_resolution
 from jaxfit.cli.options import settings_from
 from jaxfit.cli.terminal import TerminalMonitor
 from jaxfit.errors import InputError
@@ -15,7 +16,7 @@ from jaxfit.output.folder import check_output_folder
 from jaxfit.output.results import Result, refuse_to_lose_inputs, write_result
 from jaxfit.output.saved_state import clear_state
 from jaxfit.parallel import devices
-from jaxfit.settings import Settings, require_positive
+from jaxfit.settings import Settings
 
 AnyResult = TypeVar("AnyResult", bound=Result)
 
@@ -32,13 +33,15 @@ def run_job(
     Settings(**settings)
     first = devices.is_first_process()
     if first:
-        refuse_to_lose_inputs(args.directory, [args.map, args.mask, args.fixed, *inputs])
+        refuse_to_lose_inputs(
+            args.directory, [args.map, args.mask, args.fixed, *(args.half_maps or ()), *inputs]
+        )
         check_output_folder(args.directory, overwrite=args.overwrite)
     monitor = TerminalMonitor(args.directory, speaks=first)
     density = open_map(args, monitor)
     try:
         options |= {
-            "mask": open_mask(args, density),
+            **open_companions(args, density),
             "fixed": args.fixed,
             "min_plddt": args.min_plddt,
             "_monitor": monitor,
@@ -47,6 +50,8 @@ def run_job(
         monitor.close_bar()
         if not first:
             return None
+        if args.resolution == "auto":
+            print(f"Resolution {result.resolution:g} Å, from the {result.details['resolution_from']}.")
         write_result(
             result,
             args.directory,
@@ -68,12 +73,18 @@ def run_job(
 
 
 def open_map(args: argparse.Namespace, monitor: TerminalMonitor) -> DensityMap:
-    require_positive("the resolution", args.resolution, "Å")
+    stated_resolution(args.resolution)
     with monitor.stage("read"):
         density = read_map(args.map, voxel_size=args.voxel_size, invert=args.invert)
     if monitor.speaks:
         print(f"{density.name}: {describe_map(density)}, placed by {density.placed_by}", flush=True)
     return density
+
+
+def open_companions(args: argparse.Namespace, density: DensityMap) -> dict[str, Any]:
+    """The mask and the half maps, as keywords. What corrects the map's header corrects theirs."""
+    halves = [read_map(path, voxel_size=args.voxel_size, invert=args.invert) for path in args.half_maps or ()]
+    return {"mask": open_mask(args, density), "half_maps": halves or None}
 
 
 def open_mask(args: argparse.Namespace, density: DensityMap) -> DensityMap | None:

@@ -9,7 +9,8 @@ from jaxfit.settings import CHOICES, Settings
 
 _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
     "score": (
-        f"what to maximise: {', '.join(CHOICES['score'])}, or the import path of a jaxfit.Score",
+        f"what to maximise: {', '.join(CHOICES['score'])}, or the import path of a jaxfit.Score; "
+        "with --half-maps, ncc-weighted unless another is named",
         {"metavar": "SCORE"},
     ),
     "core_weighted": ("weight NCC by depth below the model's surface", {"action": "store_true"}),
@@ -29,14 +30,38 @@ _SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+class _Unnamed(str):
+    """A default that the user did not type, and that another option may therefore change."""
+
+
+def resolution(word: str) -> float | str:
+    if word.lower() == "auto":
+        return "auto"
+    try:
+        return float(word)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{word!r} is neither a number of Å nor auto") from None
+
+
 def add_map(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("map", metavar="MAP", help="MRC, CCP4 or Situs file, compressed or not, or EMD-1234")
-    parser.add_argument("resolution", metavar="RESOLUTION", type=float, help="of the map, in Å")
+    parser.add_argument("resolution", metavar="RESOLUTION", type=resolution, help="of the map, in Å, or auto")
+    group = add_map_options(parser)
+    group.add_argument("--fixed", metavar="MODEL", help="what is already built; its density is taken out")
+
+
+def add_map_options(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("map")
     group.add_argument("--voxel-size", type=float, metavar="A", help="in Å; overrides the header")
     group.add_argument("--invert", action="store_true", help="the molecule is darker than the solvent")
-    group.add_argument("--mask", metavar="MAP", help="search and score only where this map is not zero")
-    group.add_argument("--fixed", metavar="MODEL", help="what is already built; its density is taken out")
+    group.add_argument("--mask", metavar="MAP", help="look only where this map is not zero")
+    group.add_argument(
+        "--half-maps",
+        nargs=2,
+        metavar=("A", "B"),
+        help="they give the resolution, and the noise by direction",
+    )
+    return group
 
 
 def add_selection(parser: argparse.ArgumentParser, *, chains: bool = True) -> None:
@@ -72,7 +97,7 @@ def add_settings(
     group = parser.add_argument_group("method")
     for name in (name for name in only if name not in but):
         summary, details = _SETTINGS[name]
-        default = getattr(Settings, name)
+        default = _Unnamed(Settings.score) if name == "score" else getattr(Settings, name)
         extra: dict[str, Any] = {"choices": CHOICES[name]} if name in CHOICES and name != "score" else {}
         summary += " (default: %(default)s)" if default else ""
         group.add_argument("--" + name.replace("_", "-"), default=default, help=summary, **details, **extra)
@@ -89,7 +114,7 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
     return {
         setting.name: getattr(args, setting.name)
         for setting in fields(Settings)
-        if hasattr(args, setting.name)
+        if hasattr(args, setting.name) and not isinstance(getattr(args, setting.name), _Unnamed)
     }
 
 

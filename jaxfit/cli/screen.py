@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     options.start_runtime(args)
     from jaxfit.api.screen import screen
     from jaxfit.cli.job import run_job
-    from jaxfit.cli.terminal import print_table, solution_cells
+    from jaxfit.cli.terminal import print_table, print_unsupported, solution_cells
 
     result = run_job(args, screen, args.models, args.models)
     if result is None:
@@ -35,5 +35,6 @@ def run(args: argparse.Namespace) -> None:
             for rank, e in best
         ]
     )
+    print_unsupported((entry.name, entry.solution) for entry in result.ranking[:1])
     skipped = f" and skipped {len(result.skipped)} (see skipped.csv)" if result.skipped else ""
     print(f"Ranked {len(result.ranking)} models{skipped}. Wrote {args.directory}")

@@ -9,7 +9,9 @@ from jaxfit.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="PDB or mmCIF file, pdb:1abc or af:P12345")
-    parser.add_argument("resolution", metavar="RESOLUTION", type=float, help="in Å")
+    parser.add_argument(
+        "resolution", metavar="RESOLUTION", type=options.resolution, help="in Å, or auto with --like"
+    )
     parser.add_argument(
         "-o", "--output", type=Path, required=True, metavar="MAP", help="the MRC file to write"
     )

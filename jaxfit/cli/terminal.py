@@ -2,8 +2,9 @@
 
 import os
 import sys
+import textwrap
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.jobs.results import Solution
+from jaxfit.models.ranges import count_in_ranges
 from jaxfit.output.saved_state import has_state, load_state, save_state
 from jaxfit.parallel import exchange
 from jaxfit.parallel.monitor import Monitor, State
 
 SAVE_SECONDS = 20.0  # JAXFIT_SAVE_SECONDS overrides it
+SMALLEST_DOMAIN = 40  # residues
 
 
 class TerminalMonitor(Monitor):
@@ -103,7 +106,23 @@ def solution_cells(solution: Solution) -> dict[str, str]:
         "inside": f"{solution.share_inside:.0%}",
         "verdict": solution.verdict,
         **{axis: f"{value:.1f}" for axis, value in zip("xyz", solution.position_xyz, strict=True)},
+        "supported": f"{solution.supported:.0%}",
     }
+
+
+def print_unsupported(named: Iterable[tuple[str, Solution | None]]) -> None:
+    """For each model, what its best believable fit leaves unsupported, if that is as much as a domain."""
+    believed: dict[str, Solution] = {}
+    for name, solution in named:
+        if solution and solution.verdict != "unreliable":
+            believed.setdefault(name, solution)
+    for name, solution in believed.items():
+        if count_in_ranges(solution.unsupported) >= SMALLEST_DOMAIN:
+            ranges = textwrap.shorten(solution.unsupported, 120, placeholder=" ...", break_on_hyphens=False)
+            print(
+                f"Unsupported by the map, {1 - solution.supported:.0%} of {name}: {ranges}\n"
+                "If a domain has moved, assemble the domains as separate bodies, or see jaxfit build."
+            )
 
 
 def print_table(rows: Sequence[Mapping[str, object]]) -> None:

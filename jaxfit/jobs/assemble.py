@@ -1,18 +1,20 @@
-"""Place all copies of several bodies: the confident first, the rest in what density they leave."""
+"""Assemble several bodies: place their copies, refine them together, and account for those left out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxfit.jobs.fit import fit_body, make_solutions
+from jaxfit.jobs.assembler import Assembler
+from jaxfit.jobs.fit import make_solutions
 from jaxfit.jobs.results import Solution
-from jaxfit.jobs.selection import CLASH, Candidate, best_set, clash, overlap_shares
-from jaxfit.jobs.verdict import SAME_SHAPE, shares_in_density
+from jaxfit.jobs.selection import Candidate
+from jaxfit.jobs.support import measure_support
+from jaxfit.jobs.verdict import CONFIDENT
 from jaxfit.maps.moving import moved_map
-from jaxfit.maps.of_body import share_within, solid_of
-from jaxfit.maps.residual import without
+from jaxfit.maps.of_body import solid_of
 from jaxfit.maps.symmetry import Symmetry
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
@@ -22,120 +24,70 @@ from jaxfit.parallel.monitor import Monitor
 from jaxfit.refine.joint import refine_jointly
 from jaxfit.settings import Settings
 
-IN_DENSITY = 0.5  # of the share inside density that the bodies placed so far have
-LEAST_LEAD = 1.0  # a pose with an equal rival is a guess, and a guess is not placed
+
+class Outcome(NamedTuple):
+    """What became of one copy of a body."""
+
+    solution: Solution | None
+    reason: str = ""  # why it has none
+    rejected: Solution | None = None
 
 
-@dataclass
-class _Assembler:
-    target: Target
-    bodies: Sequence[Body]
-    copies: Sequence[int]
-    fixed: list[Candidate]
-    symmetry: Symmetry | None
-    settings: Settings
-    monitor: Monitor
-    placed: list[Candidate] = field(default_factory=list)
-
-    def left(self) -> list[int]:
-        return [
-            count - sum(c.copies for c in self.placed if c.model == model)
-            for model, count in enumerate(self.copies)
-        ]
-
-    def residual(self) -> Target:
-        if not self.placed:
-            return self.target
-        positions_xyz = np.concatenate([c.poses.place(c.body.points_xyz).reshape(-1, 3) for c in self.placed])
-        return without(
-            self.target,
-            positions_xyz,
-            np.concatenate([np.tile(c.body.masses, c.copies) for c in self.placed]),
-        )
-
-    def search(self, model: int, residual: Target) -> list[Candidate]:
-        """Believable poses of one model that clash with nothing in place."""
-        body, wanted = self.bodies[model], self.left()[model]
-        settings = replace(self.settings, solutions=max(10, wanted + 4))
-        found = fit_body(residual, body, settings, self.monitor, second_look=False)
-        inside = shares_in_density(self.target, body, found.poses)
-        usual = np.median(
-            [shares_in_density(self.target, c.body, c.poses).mean() for c in self.placed] or [0]
-        )
-        candidates = []
-        for index, verdict in enumerate(found.evidence.verdicts()[: settings.solutions]):
-            poses = self.with_copies(body, found.poses.take([index]))
-            stands_out = verdict != "unreliable" and found.evidence.leads[index] >= LEAST_LEAD
-            if stands_out and inside[index] >= IN_DENSITY * usual and poses is not None:
-                z_score = float(found.evidence.z_scores[index])
-                candidates.append(Candidate(model, body, poses.take(slice(wanted)), z_score, verdict))
-        return [c for c in candidates if not any(clash(c, other) for other in self.fixed + self.placed)]
-
-    def with_copies(self, body: Body, pose: Poses) -> Poses | None:
-        """The pose and its symmetry mates; None if they run into each other."""
-        if self.symmetry is None:
-            return pose
-        orbit = self.symmetry.orbit(pose)
-        shares = np.tril(overlap_shares(body, orbit, body, orbit), -1)
-        # A symmetric body on the axis is its own mate.
-        separate = np.flatnonzero(shares.max(1) < SAME_SHAPE**2 * share_within(body, body.landmarks_xyz))
-        return None if (shares[np.ix_(separate, separate)] > CLASH).any() else orbit.take(separate)
-
-    def place_some(self) -> bool:
-        """One pass over the models that have copies left, large ones first. Says whether it placed any."""
-        residual, doubtful, before = self.residual(), [], len(self.placed)
-        for model in sorted(
-            np.flatnonzero(self.left()).tolist(), key=lambda model: -self.bodies[model].masses.sum()
-        ):
-            candidates = self.search(model, residual)
-            confident = [candidate for candidate in candidates if candidate.verdict == "confident"]
-            doubtful += candidates
-            if confident:
-                self.placed += best_set(confident, self.left())
-                residual = self.residual()
-            self.monitor.advance("placing", sum(self.copies) - sum(self.left()), sum(self.copies))
-        if len(self.placed) == before and (chosen := best_set(doubtful, self.left())):
-            # Nothing is certain: commit to the best-supported model only, and look again.
-            self.placed += [
-                c for c in chosen if c.model == max(chosen, key=lambda c: c.explained / c.copies).model
-            ]
-        return len(self.placed) > before
+class Assembly(NamedTuple):
+    outcomes: list[list[Outcome]]  # for each body, the placed copies first and the best of those first
+    best_significance: float  # of any search
 
 
 def assemble_bodies(
     target: Target,
     whole: Target,
     bodies: Sequence[Body],
-    copies: Sequence[int],
+    copies: Sequence[int | None],
     settings: Settings,
     monitor: Monitor,
     *,
     fixed: Body | None = None,
     symmetry: Symmetry | None = None,
-) -> list[list[Solution]]:
-    """For each body, the solutions of the copies that could be placed."""
+) -> Assembly:
+    """Where the number of copies is None, the map decides; such a body has one outcome even if none fits."""
     built = [Candidate(-1, fixed, fixed.input_pose(), 0, "fixed")] if fixed else []
-    assembler = _Assembler(target, bodies, copies, built, symmetry, settings, monitor)
-    while any(assembler.left()) and assembler.place_some():
-        pass
+    assembler = Assembler(target, bodies, copies, built, symmetry, settings, monitor)
+    assembler.place_all()
     placed = [replace(c, poses=c.poses.take([copy])) for c in assembler.placed for copy in range(c.copies)]
-    if not placed:
-        return [[] for _ in bodies]
-
-    poses = join_poses(*(candidate.poses for candidate in placed))
-    if settings.refine != "none":
+    if placed and settings.refine != "none":
         with monitor.stage("joint refinement"), jax.enable_x64(settings.precision == "double"):
             models = np.array([candidate.model for candidate in placed])
             obstacle = _solid_in_place(fixed) if fixed else None
-            poses = refine_jointly(target, obstacle, bodies, models, poses, settings)
+            poses = refine_jointly(target, obstacle, bodies, models, _poses_of(placed), settings)
+        placed = [replace(candidate, poses=poses.take([index])) for index, candidate in enumerate(placed)]
+    placed.sort(key=lambda candidate: -candidate.poses.scores[0])
 
-    solutions: list[list[Solution]] = [[] for _ in bodies]
-    for index in np.argsort(-poses.scores, kind="stable"):
-        c = placed[index]
-        solutions[c.model] += make_solutions(
-            whole, c.body, poses.take([index]), np.array([c.z_score]), [c.verdict]
-        )
-    return solutions
+    outcomes = []
+    for model, count in enumerate(copies):
+        own = [candidate for candidate in placed if candidate.model == model]
+        outcomes.append([Outcome(solution) for solution in _solutions(target, whole, own)])
+        for missing in range((count or 1) - len(own)):
+            refusals = assembler.refusals[model]
+            found, index, reason = refusals[min(missing, len(refusals) - 1)]
+            outcomes[-1].append(Outcome(None, reason, found.solutions(whole, [index])[0]))
+    return Assembly(outcomes, assembler.best_significance)
+
+
+def _solutions(target: Target, whole: Target, own: list[Candidate]) -> tuple[Solution, ...]:
+    """For the copies of one body. Their support is measured anew, since they have moved."""
+    if not own:
+        return ()
+    body, poses = own[0].body, _poses_of(own)
+    support = measure_support(target, body, poses, own[0].resolution)
+    verdicts = [
+        candidate.verdict if share >= CONFIDENT.supported else "ambiguous"
+        for candidate, share in zip(own, support.shares, strict=True)
+    ]
+    return make_solutions(whole, body, poses, np.array([c.z_score for c in own]), verdicts, support)
+
+
+def _poses_of(candidates: list[Candidate]) -> Poses:
+    return join_poses(*(candidate.poses for candidate in candidates))
 
 
 def _solid_in_place(body: Body) -> DensityMap:

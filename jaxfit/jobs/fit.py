@@ -9,7 +9,8 @@ import numpy as np
 from jaxfit.jobs.candidates import Search, refine_candidates, run_search
 from jaxfit.jobs.plan import Plan, make_plan
 from jaxfit.jobs.results import Solution
-from jaxfit.jobs.verdict import Evidence, rank_solutions, shares_in_density
+from jaxfit.jobs.support import Support, measure_support
+from jaxfit.jobs.verdict import STANDS_OUT, Evidence, rank_solutions, shares_in_density, weigh_evidence
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
@@ -27,25 +28,35 @@ LEADERS, FORESEEN = 64, 0.5  # how many of the search's best poses; within how m
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """Every separate solution that was found, best first."""
+    """The separate solutions that were asked for, best first."""
 
     target: Target
     plan: Plan
     search: Search
     poses: Poses
     evidence: Evidence
+    support: Support
+    resolution: float  # Å, at which the poses were judged: the map's, or the search's if none was refined
     background: np.ndarray
 
-    def solutions(self, count: int, whole: Target) -> tuple[Solution, ...]:
+    @property
+    def best_score(self) -> float:
+        return float(self.poses.scores[0])
+
+    @property
+    def has_confident(self) -> bool:
+        return "confident" in self.evidence.verdicts()
+
+    @property
+    def stands_out(self) -> bool:
+        """Whether a pose is confident but perhaps for its support, as a hinged model is in its true place."""
+        return bool(self.evidence.reaches(STANDS_OUT).any())
+
+    def solutions(self, whole: Target, index: slice | list[int] = slice(None)) -> tuple[Solution, ...]:
         """`whole` is the map before anything was subtracted from it."""
-        best = slice(count)
-        return make_solutions(
-            whole,
-            self.search.body,
-            self.poses.take(best),
-            self.evidence.z_scores[best],
-            self.evidence.verdicts()[best],
-        )
+        verdicts = np.array(self.evidence.verdicts())[index].tolist()
+        poses, z_scores = self.poses.take(index), self.evidence.z_scores[index]
+        return make_solutions(whole, self.search.body, poses, z_scores, verdicts, self.support.take(index))
 
     def was_foreseen(self) -> bool:
         """Whether the search itself rated the best fit well. If that was luck, copies may be missing."""
@@ -68,7 +79,7 @@ class Fit:
 
 
 def make_solutions(
-    target: Target, body: Body, poses: Poses, z_scores: np.ndarray, verdicts: list[str]
+    target: Target, body: Body, poses: Poses, z_scores: np.ndarray, verdicts: list[str], support: Support
 ) -> tuple[Solution, ...]:
     shares = shares_in_density(target, body, poses)
     columns = (
@@ -78,6 +89,8 @@ def make_solutions(
         z_scores.tolist(),
         shares.tolist(),
         verdicts,
+        support.shares.tolist(),
+        [body.residues.ranges(~supported) if body.residues else "" for supported in support.of_residues],
     )
     return tuple(Solution(*row) for row in zip(*columns, strict=True))
 
@@ -88,36 +101,34 @@ def fit_body(
     settings: Settings,
     monitor: Monitor | None = None,
     *,
-    second_look: bool = True,
+    effort: float = 1.0,
 ) -> Fit:
-    """Where a search coarser than the map does not settle the matter, finer ones follow."""
+    """Where a search coarser than the map does not settle the matter, finer ones follow.
+
+    `effort` scales what those may cost; at 0 there are none.
+    """
     monitor = monitor or Monitor()
     found = last = _fit_with(target, body, make_plan(target, body, settings), settings, monitor)
-    for sharpening in SHARPENINGS if second_look and not settings.dense else ():
+    for sharpening in SHARPENINGS if effort and not settings.dense else ():
         cost = engines.cost(last.search.engine, last.search.problem, len(last.search.rotations))
-        confident = "confident" in last.evidence.verdicts()
-        if confident and last.was_foreseen():
+        if last.stands_out and last.was_foreseen():
             break
-        if cost > (AFFORDABLE_WITH_A_FIT if confident else AFFORDABLE_WITHOUT_A_FIT):
+        if cost > effort * (AFFORDABLE_WITH_A_FIT if last.stands_out else AFFORDABLE_WITHOUT_A_FIT):
             break
         finer = make_plan(target, body, settings, sharpening=sharpening)
         if finer.resolution >= last.plan.resolution:
             break
         last = _fit_with(target, body, finer, settings, monitor)
-        if best_score(last) > 0.99 * best_score(found):  # with the same best fit, it has more of the others
+        if last.best_score > 0.99 * found.best_score:  # with the same best fit, it has more of the others
             found = last
     return found
 
 
 def fit_each_hand(target: Target, body: Body, settings: Settings, monitor: Monitor) -> dict[str, Fit]:
-    fits = {"given": fit_body(target, body, settings, monitor, second_look=settings.hand == "given")}
+    fits = {"given": fit_body(target, body, settings, monitor, effort=float(settings.hand == "given"))}
     if settings.hand == "both":
-        fits["mirrored"] = fit_body(target.mirrored(), body, settings, monitor, second_look=False)
+        fits["mirrored"] = fit_body(target.mirrored(), body, settings, monitor, effort=0)
     return fits
-
-
-def best_score(found: Fit) -> float:
-    return float(found.poses.scores[0])
 
 
 def _fit_with(target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor) -> Fit:
@@ -125,12 +136,9 @@ def _fit_with(target: Target, body: Body, plan: Plan, settings: Settings, monito
         search = run_search(target, body, plan, settings, monitor)
         with monitor.stage("refine"):
             poses, background = refine_candidates(target, search, plan, settings, monitor)
-    return Fit(
-        target,
-        plan,
-        search,
-        *rank_solutions(
-            body, poses, background, normalised=settings.normalised, resolution=target.resolution
-        ),
-        background,
-    )
+    with monitor.stage("judge"):
+        ranking = rank_solutions(body, poses, background, settings.solutions, normalised=settings.normalised)
+        resolution = plan.resolution if settings.refine == "none" else target.resolution
+        support = measure_support(target, body, ranking.poses, resolution)
+        evidence = weigh_evidence(ranking, support, body.masses.sum(), resolution)
+    return Fit(target, plan, search, ranking.poses, evidence, support, resolution, background)

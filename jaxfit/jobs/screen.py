@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from jaxfit.errors import InputError
 from jaxfit.jobs.fit import fit_body
 from jaxfit.jobs.results import Solution
-from jaxfit.jobs.verdict import VERDICTS, significance
+from jaxfit.jobs.verdict import VERDICTS, fisher_z
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.parallel import blas, devices
@@ -22,16 +23,34 @@ from jaxfit.settings import CHOICES, Settings
 
 GPU_THREADS = 4  # one body's preparation on the host hides behind another's search
 
-Row = tuple[str, np.ndarray | str]  # a body's digest, and its result as it is saved or its failure
+# Part of the key of saved state. Rows that were judged by other rules no longer apply, and are set aside.
+JUDGING = "with support"
+
+
+class Screened(NamedTuple):
+    merit: float
+    significance: float
+    solution: Solution
+
+
+class _Row(NamedTuple):
+    """A `Screened` as it is saved."""
+
+    numbers: np.ndarray
+    unsupported: str
+
+
+_Measured = tuple[str, _Row | str]  # a body's digest, and its result or its failure
 
 
 def screen_bodies(
     target: Target, whole: Target, bodies: Iterable[Body], settings: Settings, monitor: Monitor
-) -> Iterator[tuple[float, Solution] | str]:
+) -> Iterator[Screened | str]:
     """In order, each body's merit and best solution, or why it has none. Few bodies are held at a time."""
     settings = replace(settings, solutions=1)
-    grid = target.density.origin_xyz, target.density.voxel_size, target.resolution
-    arrays = target.density.values_zyx, target.envelope.values_zyx, target.mask and target.mask.values_zyx
+    grid = target.density.origin_xyz, target.density.voxel_size, target.resolution, JUDGING
+    maps = target.density, target.envelope, target.mask, *(target.half_maps or ())
+    arrays = [one.values_zyx for one in maps if one]
 
     @cache
     def key() -> str:
@@ -41,10 +60,15 @@ def screen_bodies(
         return digest(*arrays, grid, replace(settings, batch_size=None, score="ncc"), score)
 
     saved = monitor.restore(key)
-    rows = dict(zip(saved["bodies"].tolist(), saved["rows"], strict=True)) if saved else {}
+    rows: dict[str, _Row] = {}
+    if saved:
+        kept = map(_Row, saved["rows"], saved["unsupported"].tolist())
+        rows = dict(zip(saved["bodies"].tolist(), kept, strict=True))
 
-    def measure(body: Body) -> Row:
-        name = digest(body.points_xyz, body.masses, body.input_axes, body.input_centre_xyz)
+    def measure(body: Body) -> _Measured:
+        name = digest(
+            body.points_xyz, body.masses, body.input_axes, body.input_centre_xyz, *(body.residues or ())
+        )
         try:
             return name, rows[name] if name in rows else _fit_as_row(target, whole, body, settings)
         except (InputError, MemoryError) as error:
@@ -57,31 +81,39 @@ def screen_bodies(
             yield row
             continue
         rows[name] = row
-        state = {"bodies": list(rows), "rows": list(rows.values()), "done": len(rows)}
+        numbers, unsupported = zip(*rows.values(), strict=True)
+        state = {"bodies": list(rows), "rows": numbers, "unsupported": unsupported, "done": len(rows)}
         monitor.offer(key, {field: np.array(value) for field, value in state.items()})
         yield _from_row(row)
 
 
-def _fit_as_row(target: Target, whole: Target, body: Body, settings: Settings) -> np.ndarray:
-    (best,) = fit_body(target, body, settings, second_look=False).solutions(1, whole)
+def _fit_as_row(target: Target, whole: Target, body: Body, settings: Settings) -> _Row:
+    found = fit_body(target, body, settings)
+    (best,) = found.solutions(whole)
     # Only what lies in density counts, or a large model would gain from its size alone.
-    merit = significance(np.array(best.score), body.masses.sum() * best.share_inside, target.resolution)
+    merit = fisher_z(np.array(best.score), body.masses.sum() * best.share_inside, target.resolution)
     measures = [merit, best.score, best.z_score, best.share_inside, VERDICTS.index(best.verdict)]
-    return np.concatenate([measures, best.rotation.ravel(), best.translation_xyz, best.position_xyz])
+    measures += [best.supported, found.evidence.significances[0]]
+    pose = best.rotation.ravel(), best.translation_xyz, best.position_xyz
+    return _Row(np.concatenate([measures, *pose]), best.unsupported)
 
 
-def _from_row(row: np.ndarray) -> tuple[float, Solution]:
-    merit, score, z_score, share, verdict = row[:5].tolist()
-    pose = row[5:14].reshape(3, 3), row[14:17], row[17:20]
-    return merit, Solution(score, *pose, z_score, share, VERDICTS[int(verdict)])
+def _from_row(row: _Row) -> Screened:
+    measures, rotation, translation_xyz, position_xyz = np.split(row.numbers, [7, 16, 19])
+    merit, score, z_score, share, verdict, supported, significance = measures.tolist()
+    pose = rotation.reshape(3, 3), translation_xyz, position_xyz
+    solution = Solution(score, *pose, z_score, share, VERDICTS[int(verdict)], supported, row.unsupported)
+    return Screened(merit, significance, solution)
 
 
-def _in_order(function: Callable[[Body], Row], bodies: Iterable[Body], threads: int) -> Iterator[Row]:
+def _in_order(
+    function: Callable[[Body], _Measured], bodies: Iterable[Body], threads: int
+) -> Iterator[_Measured]:
     if threads == 1:
         yield from map(function, bodies)
         return
     with blas.one_thread(), ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[Row]] = deque()
+        running: deque[Future[_Measured]] = deque()
         for body in bodies:
             running.append(pool.submit(function, body))
             if len(running) > threads:

@@ -23,6 +23,7 @@ class Candidate:
     poses: Poses
     z_score: float
     verdict: str
+    resolution: float | None = None  # Å, at which the pose was judged; by default the map's
 
     @property
     def copies(self) -> int:

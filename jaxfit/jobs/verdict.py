@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.maps.boxes import cut_box
+from jaxfit.jobs.support import Support
+from jaxfit.maps.boxes import values_at
 from jaxfit.maps.of_body import share_within
 from jaxfit.maps.target import Target
-from jaxfit.maps.twins import interpolate
 from jaxfit.models.body import PROTEIN_DENSITY, Body, spread_by_weight
 from jaxfit.models.poses import Poses
 from jaxfit.refine.footprint import FINE_POINTS
@@ -18,13 +18,20 @@ SAME_BASIN = 0.25  # RMSD, in radii of gyration
 CLOSE_RIVAL = 1.0  # in z
 
 
+class Ranking(NamedTuple):
+    poses: Poses
+    z_scores: np.ndarray
+    leads: np.ndarray
+
+
 class Evidence(NamedTuple):
-    """Four measures of each pose; docs/verdicts.md explains them."""
+    """Five measures of each pose; docs/verdicts.md explains them."""
 
     z_scores: Any
     leads: Any
-    significances: Any
-    shares_of_best: Any  # of the best solution's z-score
+    significances: Any  # over what a wrong model reaches
+    shares_of_best: Any  # of the best solution's correlation
+    supported: Any  # the share of residues
 
     def reaches(self, least: "Evidence") -> np.ndarray:
         return np.all([measure >= bar for measure, bar in zip(self, least, strict=True)], axis=0)
@@ -35,9 +42,12 @@ class Evidence(NamedTuple):
         ).tolist()
 
 
-# Chosen on the two calibration sets of experiments/verdict_calibration.py.
-CONFIDENT = Evidence(z_scores=5.0, leads=3.0, significances=6.0, shares_of_best=0.55)
-AMBIGUOUS = Evidence(z_scores=4.0, leads=-np.inf, significances=5.0, shares_of_best=0.25)
+# Chosen on the calibration set of experiments/verdict_calibration.py.
+CONFIDENT = Evidence(z_scores=5.0, leads=2.0, significances=1.05, shares_of_best=0.6, supported=0.5)
+AMBIGUOUS = Evidence(z_scores=4.0, leads=-np.inf, significances=1.05, shares_of_best=0.4, supported=0.0)
+STANDS_OUT = CONFIDENT._replace(supported=0.0)
+# The best wrong pose of a search reaches a Fisher's z of about this + that × ln(samples), on the same set.
+CHANCE_OFFSET, CHANCE_SLOPE = 1.8, 0.72
 
 
 def z_scores(scores: np.ndarray, background: np.ndarray, *, normalised: bool) -> np.ndarray:
@@ -49,19 +59,30 @@ def z_scores(scores: np.ndarray, background: np.ndarray, *, normalised: bool) ->
     return (scores - middle) / max(middle - low, 0.15 * abs(middle), 1e-6)
 
 
-def significance(scores: np.ndarray, mass: np.ndarray | float, resolution: float) -> np.ndarray:
-    """Fisher's z of correlations, over as many independent samples as `mass` Da holds at this resolution.
+def fisher_z(correlations: np.ndarray, mass: float, resolution: float) -> np.ndarray:
+    """Correlations in standard deviations of chance, given the samples that `mass` Da holds.
 
-    Unlike the score, it can be compared between sizes: a small model correlates well by chance.
+    Unlike the score, this can be compared between sizes: a small model correlates well by chance.
     """
-    samples = np.minimum(mass / PROTEIN_DENSITY / (resolution / 2) ** 3, FINE_POINTS)
-    return np.arctanh(np.clip(scores, -0.999, 0.999)) * np.sqrt(samples)
+    return np.arctanh(np.clip(correlations, -0.999, 0.999)) * np.sqrt(_samples(mass, resolution))
+
+
+def _samples(mass: float, resolution: float) -> float:
+    return min(mass / PROTEIN_DENSITY / (resolution / 2) ** 3, FINE_POINTS)
+
+
+def weigh_evidence(ranking: Ranking, support: Support, mass: float, resolution: float) -> Evidence:
+    """For poses of a body of `mass` Da, whose support was measured at this resolution."""
+    chance = CHANCE_OFFSET + CHANCE_SLOPE * np.log(max(_samples(mass, resolution), 1))
+    significances = fisher_z(support.correlations, mass, resolution) / chance
+    shares_of_best = support.correlations / max(support.correlations[0], 1e-6)
+    return Evidence(ranking.z_scores, ranking.leads, significances, shares_of_best, support.shares)
 
 
 def rank_solutions(
-    body: Body, poses: Poses, background: np.ndarray, *, normalised: bool, resolution: float
-) -> tuple[Poses, Evidence]:
-    """From poses (best first), the separate solutions and their evidence.
+    body: Body, poses: Poses, background: np.ndarray, count: int, *, normalised: bool
+) -> Ranking:
+    """From poses (best first), up to `count` separate solutions.
 
     A pose's lead is the largest drop in z anywhere below it, so copies that tie share the drop after
     the last of them; but it is no more than its margin over another pose in the same density.
@@ -83,11 +104,7 @@ def rank_solutions(
         [index for index in _unsuppressed(same_site) if z[index] >= AMBIGUOUS.z_scores], default=0
     )
     shown = np.flatnonzero((margins > -CLOSE_RIVAL) | (np.arange(len(z)) > last_site))
-    strengths = (
-        significance(poses.scores, body.masses.sum(), resolution) if normalised else np.full(len(z), np.inf)
-    )
-    evidence = z, leads, strengths, z / max(z[0], 1)
-    return poses.take(shown), Evidence(*(measure[shown] for measure in evidence))
+    return Ranking(poses.take(shown[:count]), z[shown[:count]], leads[shown[:count]])
 
 
 def overlaps(body: Body, poses: Poses) -> np.ndarray:
@@ -107,14 +124,10 @@ def overlaps(body: Body, poses: Poses) -> np.ndarray:
 def shares_in_density(target: Target, body: Body, poses: Poses) -> np.ndarray:
     """The share of the body's atoms, by mass, at which the map is above its contour level."""
     points_xyz = poses.place(body.points_xyz[spread_by_weight(body.masses, 4096)])
-    density, shares = target.density, []
-    for index_zyx in density.to_index_zyx(points_xyz):
-        # From a box round the pose, since sampling copies what it is given.
-        first = np.floor(index_zyx.min(0)).astype(int)
-        box = cut_box(density.values_zyx, first, tuple(index_zyx.max(0).astype(int) + 2 - first))
-        in_map = ((index_zyx >= 0) & (index_zyx <= np.subtract(density.values_zyx.shape, 1))).all(1)
-        shares.append(np.mean(in_map & (interpolate(box, (index_zyx - first).T) > target.contour)))
-    return np.array(shares)
+    index_zyx = target.density.to_index_zyx(points_xyz)
+    in_map = ((index_zyx >= 0) & (index_zyx <= np.subtract(target.density.values_zyx.shape, 1))).all(2)
+    above = np.array([values_at(target.density, xyz) > target.contour for xyz in points_xyz])
+    return (in_map & above).mean(1)
 
 
 def _unsuppressed(conflicts: np.ndarray) -> list[int]:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxfit.maps.twins import interpolate
+from jaxfit.ops.density_map import DensityMap
+
 
 def over_neighbours(combine: np.ufunc, bordered_zyx: np.ndarray) -> np.ndarray:
     """Each voxel combined with its 26 neighbours, for all but the outermost layer."""
@@ -21,6 +24,14 @@ def cut_box(values_zyx: np.ndarray, first_zyx: np.ndarray, shape_zyx: Sequence[i
     if (high > low).all():
         box[tuple(map(slice, low - first_zyx, high - first_zyx))] = values_zyx[tuple(map(slice, low, high))]
     return box
+
+
+def values_at(density: DensityMap, points_xyz: np.ndarray) -> np.ndarray:
+    """The map at points (n, 3). It is read from a box round them, since sampling copies what it is given."""
+    index_zyx = density.to_index_zyx(points_xyz)
+    first = np.floor(index_zyx.min(0)).astype(int)
+    box = cut_box(density.values_zyx, first, tuple(index_zyx.max(0).astype(int) + 2 - first))
+    return interpolate(box, (index_zyx - first).T)
 
 
 def bounding_box(inside_zyx: np.ndarray) -> np.ndarray:

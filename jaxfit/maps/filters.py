@@ -6,7 +6,7 @@ import numpy as np
 from jaxfit.errors import InputError
 from jaxfit.maps import twins
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.ops.scores import Filter, laplacian_filter
+from jaxfit.ops.scores import HIGH_PASS_SIGMA, Filter, high_pass_filter, laplacian_filter
 from jaxfit.ops.sizes import fft_size
 from jaxfit.ops.spectra import frequencies
 
@@ -20,6 +20,9 @@ def apply_filter(
     if chosen is laplacian_filter:  # which is blind to the solvent's level
         return twins.laplacian(values_zyx)
     values_zyx = values_zyx - solvent
+    if chosen is high_pass_filter:
+        sigma_voxels = HIGH_PASS_SIGMA / voxel_size
+        return values_zyx - twins.resample(values_zyx, values_zyx.shape, 1.0, np.zeros(3), sigma_voxels)
     if chosen is None:
         return values_zyx
     filtered = np.array(chosen(jnp.asarray(values_zyx), voxel_size, resolution), values_zyx.dtype)

@@ -31,7 +31,11 @@ def without(target: Target, positions_xyz: np.ndarray, masses: np.ndarray) -> Ta
     ).values_zyx
     left = target.envelope.values_zyx * (built < BUILT_LEVEL * typical_density(built))
     envelope = replace(target.envelope, values_zyx=left) if left.any() else target.envelope
-    return Target(replace(density, values_zyx=values), target.resolution, envelope, 0.0, target.mask)
+    halves = target.half_maps and tuple(
+        resample(half, voxel_size, box_zyx=target.box_zyx) for half in target.half_maps
+    )
+    left_over = replace(density, values_zyx=values)
+    return Target(left_over, target.resolution, envelope, 0.0, target.mask, half_maps=halves)
 
 
 def _mixture(blurred: np.ndarray, values: np.ndarray) -> np.ndarray:

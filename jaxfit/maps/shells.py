@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
 
 from jaxfit.ops.sizes import fft_size
 from jaxfit.ops.spectra import frequencies
@@ -27,7 +26,7 @@ class Shells(NamedTuple):
 def compare_shells(a_zyx: np.ndarray, b_zyx: np.ndarray, voxel_size: float) -> Shells:
     """Shells are one Fourier pixel of the box's shortest side wide, so none is empty."""
     shape = [fft_size(size) for size in a_zyx.shape]
-    a, b = (fft.rfftn(values, shape).ravel() for values in (a_zyx, b_zyx))
+    a, b = (np.fft.rfftn(values, shape, (0, 1, 2)).ravel() for values in (a_zyx, b_zyx))
     shell_of_term = np.rint(frequencies(np, shape).ravel() * min(shape)).astype(np.intp)
     count = min(shape) // 2 + 1
     counts = np.bincount(shell_of_term)[:count]

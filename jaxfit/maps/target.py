@@ -10,6 +10,7 @@ from jaxfit.maps.boxes import bounding_box
 from jaxfit.maps.cut_edges import continue_past_cut
 from jaxfit.maps.filters import apply_filter, radial_power, regrid, resample
 from jaxfit.maps.of_body import share_within
+from jaxfit.maps.signal import weigh_by_signal
 from jaxfit.maps.simulation import point_density, typical_density
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
@@ -61,6 +62,7 @@ class Target:
     mask: DensityMap | None = None  # the user's; density outside it is ignored
     repaired: DensityMap | None = None  # `density` without its bright spots, if it had any
     warnings: tuple[str, ...] = ()  # about what was left out of the envelope
+    half_maps: tuple[DensityMap, ...] | None = None  # both, on the grid of `density`
     _filtered: dict[tuple, FilteredMap] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -75,6 +77,16 @@ class Target:
     def uncut(self) -> DensityMap:
         """What is filtered and scored."""
         return continue_past_cut(self.repaired or self.density, self.resolution)
+
+    @cached_property
+    def weighted(self) -> DensityMap:
+        """The part in `box_zyx`, with each frequency weighed by its signal. Its solvent is 0."""
+        voxel_size = max(self.density.voxel_size, self.resolution / 4)
+        density, *halves = (
+            resample(one, voxel_size, box_zyx=self.box_zyx) for one in (self.uncut, *(self.half_maps or ()))
+        )
+        above = replace(density, values_zyx=density.values_zyx - self.solvent)
+        return weigh_by_signal(above, self.envelope, self.resolution, halves, self.mask)
 
     @cached_property
     def contour(self) -> float:
@@ -113,15 +125,23 @@ class Target:
             self.solvent,
             self.mask and flip(self.mask),
             self.repaired and flip(self.repaired),
+            half_maps=self.half_maps and tuple(map(flip, self.half_maps)),
         )
 
     def filtered(self, resolution: float, voxel_size: float, settings: Settings) -> FilteredMap:
-        key = (resolution, voxel_size, settings.scorer.map_filter, settings.dtype)
+        score = settings.scorer
+        key = (resolution, voxel_size, score.map_filter, score.weigh_by_signal, settings.dtype)
         if key not in self._filtered:
             sigma = SIGMA_PER_RESOLUTION * np.sqrt(max(resolution**2 - self.resolution**2, 0))
-            density = resample(self.uncut, voxel_size, sigma=sigma, box_zyx=self.box_zyx)
+            if score.weigh_by_signal:
+                density, solvent = resample(self.weighted, voxel_size, sigma=sigma), 0.0
+            else:
+                density, solvent = (
+                    resample(self.uncut, voxel_size, sigma=sigma, box_zyx=self.box_zyx),
+                    self.solvent,
+                )
             values = density.values_zyx.astype(settings.dtype, copy=False)
-            values = apply_filter(settings.scorer.map_filter, values, voxel_size, resolution, self.solvent)
+            values = apply_filter(score.map_filter, values, voxel_size, resolution, solvent)
             density = DensityMap(values, voxel_size, density.origin_xyz)
             inside, step = self._sample_inside(density)
             values /= float(inside.std(dtype=float)) or 1

@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxfit.models.poses import Poses
+from jaxfit.models.ranges import Residues
 from jaxfit.ops.density_map import DensityMap
 
 PROTEIN_DENSITY = 0.8  # Da/Å³
@@ -24,6 +25,7 @@ class Body:
     input_centre_xyz: np.ndarray
     own_density: DensityMap | None = None  # of a body made from a map, in the input's frame
     own_resolution: float = 0.0  # Å; such a body is blurred already
+    residues: Residues | None = None  # of a body made from a model
 
     @cached_property
     def moments(self) -> np.ndarray:
@@ -46,6 +48,11 @@ class Body:
         """The rotations and translations that take the input coordinates to each pose."""
         rotations = poses.rotations @ self.input_axes.T
         return rotations, poses.centres_xyz - rotations @ self.input_centre_xyz
+
+    def pose_of(self, rotation: np.ndarray, translation_xyz: np.ndarray) -> Poses:
+        """The inverse of `input_transforms`, for one pose."""
+        centre_xyz = rotation @ self.input_centre_xyz + translation_xyz
+        return Poses((rotation @ self.input_axes)[None], centre_xyz[None], np.zeros(1))
 
     def pose_coordinates(self, poses: Poses) -> np.ndarray:
         """Twelve numbers a pose, between which Euclidean distance is the mass-weighted RMSD."""

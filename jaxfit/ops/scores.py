@@ -9,7 +9,7 @@ correlation and has a value at every position, and the refinement, where it is a
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Protocol
 
 import jax
@@ -17,10 +17,12 @@ import jax.numpy as jnp
 
 from jaxfit.errors import InputError
 from jaxfit.ops.arrays import AnyArray
-from jaxfit.ops.filters import laplacian
+from jaxfit.ops.filters import laplacian, resample
 
 # Local variance counts as at least this share of the envelope's, so that flat solvent cannot score.
 VARIANCE_FLOOR = 0.02
+# Å. Taking away a blur this wide flattens a protein's spectrum, which rises steeply beyond about 10 Å.
+HIGH_PASS_SIGMA = 2.0
 
 
 class SumWithMap(Protocol):
@@ -56,6 +58,8 @@ class Score:
             the map once for each resolution. It is traced only if you trace `ops.correlate`.
         template_filter: The same for the template, before it is turned. It should be isotropic.
         channels: Elementwise functions of the map that `compare` may ask for; by default, T and T².
+        weigh_by_signal: Whether a job first weighs each frequency of the map by the signal that it holds.
+            That needs the molecule's envelope, so `ops.correlate` does not do it.
     """
 
     name: str
@@ -63,6 +67,7 @@ class Score:
     map_filter: Filter | None = None
     template_filter: Filter | None = None
     channels: Sequence[Channel] = (itself, squared)
+    weigh_by_signal: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "channels", tuple(self.channels))  # so that a score can be hashed
@@ -104,6 +109,13 @@ def laplacian_filter(volume_zyx: jax.Array, voxel_size: float, resolution: float
     return laplacian(volume_zyx)
 
 
+def high_pass_filter(volume_zyx: jax.Array, voxel_size: float, resolution: float) -> jax.Array:
+    """Like minus the Laplacian at low frequencies, but level at high ones."""
+    return volume_zyx - resample(volume_zyx, volume_zyx.shape, sigma_voxels=HIGH_PASS_SIGMA / voxel_size)
+
+
+HIGH_PASS_NCC = Score("ncc-high-pass", "ncc", high_pass_filter, high_pass_filter)
+WEIGHTED_NCC = replace(HIGH_PASS_NCC, name="ncc-weighted", weigh_by_signal=True)
 PAPER_SCORES = {
     score.name: score
     for score in (
@@ -113,6 +125,7 @@ PAPER_SCORES = {
         Score("cc", "cc"),
     )
 }
+SCORES = PAPER_SCORES | {WEIGHTED_NCC.name: WEIGHTED_NCC}
 
 
 def kernel_and_weights(

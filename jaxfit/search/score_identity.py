@@ -22,4 +22,4 @@ def score_identity(settings: Settings, voxel_size: float, resolution: float) -> 
     volume = apply_filter(score.map_filter, volume, voxel_size, resolution)
     template = apply_filter(score.template_filter, template, voxel_size, resolution)
     probe = devices.jitted(ops.correlate, score=replace(score, map_filter=None, template_filter=None))
-    return digest(str(settings.score), np.asarray(probe(volume, template, mask)))
+    return digest(str(settings.score), score.weigh_by_signal, np.asarray(probe(volume, template, mask)))

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxfit.api.inputs import load_scene
+from jaxfit.api.scene import load_scene
 from jaxfit.errors import InputError
 from jaxfit.io.archive import DownloadError
 from jaxfit.io.maps import read_map

@@ -12,7 +12,8 @@ from typing import IO, Any, cast
 import numpy as np
 from matplotlib.figure import Figure
 
-from jaxfit.api.inputs import body_of, load_model, load_scene
+from jaxfit.api.inputs import body_of, load_model
+from jaxfit.api.scene import load_scene
 from jaxfit.api.simulate import simulate
 from jaxfit.errors import InputError
 from jaxfit.jobs.candidates import make_problem

@@ -1,0 +1,119 @@
+"""The map's side of a job: read, checked, given a resolution, and prepared."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from jaxfit.api.half_maps import load_half_maps
+from jaxfit.api.inputs import MapSource, ModelSource, load_map, load_model, require_inside
+from jaxfit.errors import InputError
+from jaxfit.io.maps import read_mask
+from jaxfit.maps.envelope import make_target
+from jaxfit.maps.residual import without
+from jaxfit.maps.resolution import (
+    contradiction,
+    corrected_resolution,
+    fitted_resolution,
+    half_map_resolution,
+    target_resolution,
+)
+from jaxfit.maps.target import Target
+from jaxfit.models.model import AtomicModel
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.settings import require_positive
+
+Resolution = float | Literal["auto"]
+
+NEAR_NYQUIST = 1.8  # voxels; quoted resolutions are rounded, so a little under 2 is let through
+WORTH_REPEATING = 1.15  # a ratio of resolutions; a smaller one hardly moves a fit
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    whole: Target
+    target: Target  # without the density of `fixed`
+    fixed: AtomicModel | None
+    warnings: tuple[str, ...]
+    resolution_from: Literal["user", "half maps", "map", "map and fit"]
+    measured_resolution: float  # Å; from the half maps, or else from the map alone
+
+    def corrected_by(self, positions_xyz: np.ndarray, masses: np.ndarray) -> "Scene | None":
+        """The scene at the resolution that placed atoms show, if the map alone gave quite another."""
+        whole = self.whole
+        if self.resolution_from != "map":
+            return None
+        fitted = fitted_resolution(whole, positions_xyz, masses)
+        resolution = _usable(corrected_resolution(whole.resolution, fitted), whole.density)
+        if 1 / WORTH_REPEATING < resolution / whole.resolution < WORTH_REPEATING:
+            return None
+        whole = make_target(whole.density, resolution, mask=whole.mask)
+        return replace(self, whole=whole, target=_left(whole, self.fixed), resolution_from="map and fit")
+
+
+def load_scene(
+    map: MapSource,
+    resolution: Resolution,
+    mask: MapSource | None = None,
+    fixed: ModelSource | None = None,
+    half_maps: Sequence[MapSource] | None = None,
+) -> Scene:
+    stated = stated_resolution(resolution)
+    density = load_map(map)
+    warnings = density.warnings + (_check_resolution(density, stated) if stated else ())
+    region = None if mask is None else read_mask(mask)
+    halves = None if half_maps is None else load_half_maps(half_maps, density)
+    warnings += tuple(note for other in (region, *(halves or ())) if other for note in other.warnings)
+
+    whole = make_target(density, stated or 2 * density.voxel_size, mask=region)
+    measured = _usable(half_map_resolution(*halves, whole) if halves else target_resolution(whole), density)
+    if stated is None:
+        whole = make_target(density, measured, mask=region)
+    elif contradiction(stated, measured):
+        warnings += (_contradiction(density, stated, measured, from_halves=bool(halves)),)
+    whole = replace(whole, half_maps=halves)
+    built = None if fixed is None else load_model(fixed)
+    warnings += whole.warnings + (built.warnings + require_inside(built, density) if built else ())
+    if stated:
+        return Scene(whole, _left(whole, built), built, warnings, "user", measured)
+    return Scene(whole, _left(whole, built), built, warnings, "half maps" if halves else "map", measured)
+
+
+def stated_resolution(resolution: Resolution) -> float | None:
+    """None for "auto"."""
+    if isinstance(resolution, str) and resolution.lower() == "auto":
+        return None
+    return float(require_positive("the resolution", resolution, "Å, or auto"))
+
+
+def _left(whole: Target, fixed: AtomicModel | None) -> Target:
+    return without(whole, fixed.positions_xyz, fixed.masses) if fixed else whole
+
+
+def _usable(estimate: float, density: DensityMap) -> float:
+    """Within what the grid can hold, and rounded so that the printed number repeats the run."""
+    side = max(density.values_zyx.shape) * density.voxel_size
+    return float(f"{np.clip(estimate, 2 * density.voxel_size, side):.3g}")
+
+
+def _contradiction(density: DensityMap, stated: float, measured: float, *, from_halves: bool) -> str:
+    source = f"the half maps of {density.name} show" if from_halves else f"{density.name} shows"
+    return (
+        f"{source} a resolution of about {measured:.1f} Å, not {stated:g} Å; correct it or give auto, "
+        f"or check the voxel size of {density.voxel_size:.4g} Å (--voxel-size)"
+    )
+
+
+def _check_resolution(density: DensityMap, resolution: float) -> tuple[str, ...]:
+    finest, side = 2 * density.voxel_size, max(density.values_zyx.shape) * density.voxel_size
+    limit = f"{density.name} ({density.voxel_size:.3g} Å voxels) holds nothing finer than {finest:.3g} Å"
+    if resolution < NEAR_NYQUIST * density.voxel_size:
+        raise InputError(
+            f"a resolution of {resolution:g} Å is impossible: {limit}; correct it, or --voxel-size"
+        )
+    if resolution > side:
+        raise InputError(
+            f"a resolution of {resolution:g} Å is wider than {density.name} ({side:.0f} Å); give it in Å"
+        )
+    return (f"{limit}; going on with {resolution:g} Å",) if resolution < finest else ()

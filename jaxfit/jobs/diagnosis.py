@@ -1,0 +1,78 @@
+"""What a finished search says about its map: the hand, the voxel size and the size of the molecule."""
+
+from typing import Any, NamedTuple
+
+from jaxfit.jobs.fit import fit_body
+from jaxfit.jobs.results import PoseScore, Solution
+from jaxfit.jobs.voxel_size import refine_voxel_size
+from jaxfit.maps.mass import molecule_mass
+from jaxfit.maps.target import Target
+from jaxfit.models.body import Body
+from jaxfit.parallel.monitor import Monitor
+from jaxfit.settings import Settings
+
+FAR_BETTER = 1.3  # times the significance; between two wrong hands it seldom differs by a fifth
+OTHER_HAND_EFFORT = 0.1  # of what the finer searches of the given hand may cost, since most hands are right
+VOXEL_TOLERANCE, STANDARD_ERRORS = 0.01, 3.0  # a voxel size must be off by both to be worth a warning
+OVERWEIGHT = 1.8  # a body's mass over the molecule's, which is good to about a third
+
+
+class Diagnosis(NamedTuple):
+    details: dict[str, Any]  # for run.json
+    warnings: tuple[str, ...] = ()
+    voxel_size: float | None = None  # Å, if it was refined
+
+
+def check_voxel_size(target: Target, name: str, body: Body, solution: Solution | PoseScore) -> Diagnosis:
+    """After a confident fit of the model that is called `name`."""
+    pose = body.pose_of(solution.rotation, solution.translation_xyz)
+    refined, header = refine_voxel_size(target, body, pose), target.density.voxel_size
+    details = {"refined_voxel_size": refined._asdict()}
+    if abs(refined.value - header) <= max(VOXEL_TOLERANCE * header, STANDARD_ERRORS * refined.error):
+        return Diagnosis(details, (), refined.value)
+    warning = (
+        f"{name} fits {target.density.name} best with a voxel size of {refined.value:.4g} Å, not "
+        f"{header:.4g} Å ({refined.value / header - 1:+.1%}); unless the model is stretched, "
+        f"add --voxel-size {refined.value:.4g}"
+    )
+    return Diagnosis(details, (warning,), refined.value)
+
+
+def explain_failure(
+    target: Target, bodies: dict[str, Body], to_beat: float, monitor: Monitor, *, hand_is_open: bool
+) -> Diagnosis:
+    """When none of the named bodies is confident. `to_beat` is the highest significance that they reached."""
+    with monitor.stage("diagnose"):
+        hand = _check_hand(target, bodies, to_beat, monitor) if hand_is_open else Diagnosis({})
+        return hand._replace(warnings=hand.warnings or _check_mass(target, bodies))
+
+
+def _check_hand(target: Target, bodies: dict[str, Body], to_beat: float, monitor: Monitor) -> Diagnosis:
+    """With the default search, however slow a one the user asked for."""
+    mirrored, tried = target.mirrored(), []
+    settings = Settings(solutions=1, score="ncc-weighted" if target.half_maps else Settings.score)
+    for name, body in bodies.items():
+        found = fit_body(mirrored, body, settings, monitor, effort=OTHER_HAND_EFFORT)
+        verdict, significance = found.evidence.verdicts()[0], float(found.evidence.significances[0])
+        far_better = bool(verdict != "unreliable" and significance > FAR_BETTER * to_beat)
+        tried.append({"model": name, "score": found.best_score, "verdict": verdict, "far_better": far_better})
+        if far_better:
+            warning = (
+                f"the other hand fits far better: {name} is {verdict} in the mirror image of "
+                f"{target.density.name}; jaxfit fit --hand both writes that map and its fits"
+            )
+            return Diagnosis({"other_hand": tried}, (warning,))
+    return Diagnosis({"other_hand": tried})
+
+
+def _check_mass(target: Target, bodies: dict[str, Body]) -> tuple[str, ...]:
+    """A molecule that is too small for every model may have lost its voxel size."""
+    name = min(bodies, key=lambda name: bodies[name].masses.sum())
+    mass, held = bodies[name].masses.sum(), molecule_mass(target)
+    if target.mask is not None or mass < OVERWEIGHT * held:
+        return ()
+    return (
+        f"{name} ({mass / 1000:.0f} kDa) is far heavier than the molecule in {target.density.name} "
+        f"(about {held / 1000:.0f} kDa); select chains with --chain, or check the voxel size of "
+        f"{target.density.voxel_size:.4g} Å (--voxel-size)",
+    )

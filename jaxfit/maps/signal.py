@@ -1,0 +1,125 @@
+"""Weigh each frequency of a map by the signal that it holds.
+
+With S the power of the signal and N that of the noise at a frequency, the map's normalised term is
+E = F / sqrt(S + N), and D = sqrt(S / (S + N)) of it is signal. The likelihood of a model weighs the product
+of E and the model's own term by D, to first order (em_placement's 2a / (1 − a²), with a = D σ_A). The fall of
+σ_A with frequency is the blur of the template. So the map is filtered by
+
+    gain = D · sqrt(P / (S + N)),
+
+where P is the power of a typical protein at the map's resolution. The root undoes whatever sharpening or
+blur the map was given, and D takes out what is noise. From the map alone, N is the solvent's power and all
+of these are averages over shells. From half maps A and B, N / (S + N) is |A − B|² / |A + B|², and all are
+averaged locally in Fourier space, so the gain depends on direction too.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from jaxfit.maps.filters import regrid
+from jaxfit.maps.twins import blur
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
+from jaxfit.ops.sizes import fft_size
+from jaxfit.ops.spectra import frequencies
+
+# Frequencies are counted in cycles per resolution length, unless their names say otherwise.
+SHELL_WIDTH = 0.1
+FIRST_SHELL = 3  # nearer the origin, the outline of the envelope leaks into every estimate
+LAST_EQUALISED_SHELL = 8  # further out a map is cut off on purpose, which must not be undone
+SHAPE_CYCLES_PER_A = 0.08  # below this the spectrum is that of the molecule's shape, and no shape is typical
+WILSON_CYCLES_PER_A = 0.11  # above this a protein's spectrum is flat; below, it rises about as the cube
+LEAST_SIGNAL = 1e-3  # of the power; so that a map of pure noise is still a map
+LEAST_SOLVENT = 0.05  # of the molecule's volume; in less, the noise is not measured
+DIRECTION_SIGMA = 0.1  # of the local average; a cone of missing views is several times as wide
+
+
+def weigh_by_signal(
+    density: DensityMap,
+    envelope: DensityMap,
+    resolution: float,
+    half_maps: Sequence[DensityMap] = (),
+    mask: DensityMap | None = None,
+) -> DensityMap:
+    """The map, whose solvent must be 0, through the gain. Its half maps are on the same grid."""
+    border = int(2 * resolution / density.voxel_size)  # so that the filter does not wrap round
+    shape = [fft_size(size + 2 * border) for size in density.values_zyx.shape]
+    space = _FourierSpace(shape, resolution, density.voxel_size)
+    near = regrid(replace(envelope, values_zyx=blur(envelope.values_zyx, 1.5)), density)
+    allowed = 1 if mask is None else regrid(mask, density)
+    molecule, solvent = allowed * np.clip(3 * near, 0, 1), allowed * np.clip(1 - 10 * near, 0, 1)
+
+    total = space.power(density.values_zyx, molecule)
+    total_by_shell = space.shell_means(total)
+    gain = space.spread(_equaliser(total_by_shell, resolution))
+    if half_maps:
+        # They give only the share of noise, since the map itself may have been sharpened or filtered since.
+        a, b = (half.values_zyx - np.average(half.values_zyx, weights=molecule) for half in half_maps)
+        both, noise = space.power(a + b, molecule), space.power(a - b, molecule)
+        # Relative to their shells, since an average over a steep fall would be all of its upper end.
+        level = space.spread(space.shell_means(both))
+        noise_shares = space.local_means(noise / level) / space.local_means(both / level)
+        gain /= np.sqrt(space.local_means(total / space.spread(total_by_shell)))
+        gain *= np.sqrt(np.clip(1 - noise_shares, LEAST_SIGNAL, 1))
+    elif solvent.sum() > LEAST_SOLVENT * molecule.sum():
+        noise_shares = space.shell_means(space.power(density.values_zyx, solvent)) / total_by_shell
+        noise_shares[:FIRST_SHELL] = np.minimum(noise_shares[:FIRST_SHELL], noise_shares[FIRST_SHELL])
+        gain *= space.spread(np.sqrt(np.clip(1 - noise_shares, LEAST_SIGNAL, 1)))
+
+    widths = [(border, full - size - border) for full, size in zip(shape, molecule.shape, strict=True)]
+    spectrum = np.fft.rfftn(np.pad(density.values_zyx, widths, mode="symmetric")) * gain
+    inner = tuple(slice(border, border + size) for size in molecule.shape)
+    return replace(density, values_zyx=np.fft.irfftn(spectrum, shape, (0, 1, 2))[inner].astype(np.float32))
+
+
+def _equaliser(total_by_shell: np.ndarray, resolution: float) -> np.ndarray:
+    """sqrt(P / (S + N)) in the shells where it can be trusted, and constant on either side of them."""
+    first = min(max(FIRST_SHELL, round(SHAPE_CYCLES_PER_A * resolution / SHELL_WIDTH)), LAST_EQUALISED_SHELL)
+    shells = np.clip(np.arange(len(total_by_shell)), first, LAST_EQUALISED_SHELL)
+    return np.sqrt(total_by_shell[first] / total_by_shell[shells])
+
+
+@dataclass(frozen=True)
+class _FourierSpace:
+    """The terms of a real transform of one shape."""
+
+    shape_zyx: list[int]
+    resolution: float
+    voxel_size: float
+
+    @cached_property
+    def cycles(self) -> np.ndarray:
+        return (frequencies(np, self.shape_zyx) * self.resolution / self.voxel_size).astype(np.float32)
+
+    @cached_property
+    def protein_power(self) -> np.ndarray:
+        """P, but for a constant factor."""
+        cycles_per_a = np.maximum(self.cycles, SHELL_WIDTH / 2) / self.resolution
+        blurred = np.exp(-4 * (np.pi * SIGMA_PER_RESOLUTION * self.cycles.astype(float)) ** 2)
+        return blurred * (1 + (WILSON_CYCLES_PER_A / cycles_per_a) ** 3)
+
+    def power(self, values_zyx: np.ndarray, window_zyx: np.ndarray) -> np.ndarray:
+        """The power for each voxel of the window, over P."""
+        amplitudes = abs(np.fft.rfftn(values_zyx * window_zyx, self.shape_zyx, (0, 1, 2))).astype(float)
+        return amplitudes**2 / self.protein_power / max(np.vdot(window_zyx, window_zyx), 1)
+
+    def shell_means(self, terms: np.ndarray) -> np.ndarray:
+        shells = np.rint(self.cycles.ravel() / SHELL_WIDTH).astype(np.intp)
+        sums, counts = (np.bincount(shells, x, LAST_EQUALISED_SHELL + 1) for x in (terms.ravel(), None))
+        filled = np.flatnonzero(counts)  # in a small box some shells hold no term
+        return np.interp(np.arange(len(counts)), filled, sums[filled] / counts[filled]) + np.finfo(float).tiny
+
+    def spread(self, by_shell: np.ndarray) -> np.ndarray:
+        return np.interp(self.cycles, SHELL_WIDTH * np.arange(len(by_shell)), by_shell)
+
+    def local_means(self, terms: np.ndarray) -> np.ndarray:
+        """A Gaussian blur of the terms, which is a Gaussian window on their transform."""
+        lags = np.fft.irfftn(terms, self.shape_zyx, (0, 1, 2))
+        for axis, size in enumerate(self.shape_zyx):
+            lengths = np.fft.fftfreq(size, 1 / size) * self.voxel_size / self.resolution
+            window = np.exp(-2 * (np.pi * DIRECTION_SIGMA * lengths) ** 2)
+            lags *= np.expand_dims(window, [other for other in range(3) if other != axis])
+        return np.maximum(np.fft.rfftn(lags).real, 1e-6)
