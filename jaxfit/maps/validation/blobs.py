@@ -24,7 +24,8 @@ RIM_LEVEL = 0.15  # of the same; the flanks down to it count towards a blob's ma
 CORE_SIGMAS, PEAK_SIGMAS = 2.5, 5.0  # noise passes the second in under one of a million independent samples
 MISFIT_RANGE = np.array([0.01, 0.15])  # of the typical density; any more, and a poor model would hide chains
 SMALLEST_SIDE = 0.7  # resolutions; a blob that weighs less than such a cube of protein is a ripple
-SCALE_DOUBT = 2.0  # the factor by which the model may correct the mass that the map alone suggests
+SMOOTHED_DENSITY = 0.65  # Da/Å³; typical of smoothed protein, much of which lies near a surface
+SCALE_DOUBT = 1.7  # the factor by which the model may correct the mass that the map alone suggests
 MOST_BLOBS = 20  # more would only say that the model is far from complete
 MASK_MARGIN, MASK_EDGE = 0.5, 0.5  # resolutions: side chains and weak loops lie outside a blob's core
 
@@ -98,7 +99,7 @@ def _da_per_unit(
     A misplaced model has hardly any scaled map, so the scale is held near that which makes the molecule's
     typical density that of protein.
     """
-    from_map = PROTEIN_DENSITY * grid.voxel_size**3 / typical
+    from_map = SMOOTHED_DENSITY * grid.voxel_size**3 / typical
     weighed = model[model > RIM_LEVEL * typical].sum()
     mass = point_density(atoms.positions_xyz, atoms.masses, solid, like=grid).values_zyx.sum(dtype=float)
     from_model = mass * grid.voxel_size**3 / weighed if weighed else from_map

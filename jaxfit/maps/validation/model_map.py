@@ -11,8 +11,8 @@ from jaxfit.maps.validation.scatterers import Scatterers
 from jaxfit.ops.sizes import fft_size
 
 SAMPLES_PER_PERIOD = 2.5  # of the highest frequency, on the grid that the atoms are drawn on
-LEAST_B_PER_STEP = 60.0  # B / step²; the nearest alias of the highest frequency is then under exp(-3)
-TAIL_CUTOFF = 2e-4  # of a typical atom's peak, below which its density is not drawn
+LEAST_B_PER_STEP = 40.0  # B / step²; the nearest alias of the highest frequency is then under exp(-2)
+TAIL_CUTOFF = 1e-3  # of a typical atom's peak, below which its density is not drawn
 CARBON_FACTOR, CARBON_B = 2.5, 15.0  # Å and Å²: carbon's scattering factor, as a single Gaussian
 
 
