@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from jaxfit.api.common import announce, make_settings, run_fields
 from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model
@@ -10,16 +10,17 @@ from jaxfit.api.scene import Resolution, Scene, load_scene
 from jaxfit.errors import InputError
 from jaxfit.jobs.assemble import Assembly, assemble_bodies
 from jaxfit.jobs.assembler import MOST_COPIES
-from jaxfit.jobs.diagnosis import Diagnosis, check_voxel_size, explain_failure
-from jaxfit.jobs.results import AssemblyResult, Placement, Solution
+from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_voxel_size, explain_failure
+from jaxfit.jobs.results import AssemblyResult, Placement
 from jaxfit.jobs.validate import validate_assembly
 from jaxfit.maps.symmetry import Symmetry, check_symmetry_name, find_symmetry
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body, make_body
+from jaxfit.models.model import AtomicModel
 from jaxfit.parallel.monitor import Monitor
 
 SYMMETRIC = 0.5  # the least correlation of a map with its turned copies
-MIRRORED_MODELS = 3  # the heaviest, which show the hand best
+TELLING_MODELS = 3  # the heaviest, which show the hand and the voxel size best
 
 
 def assemble(
@@ -73,23 +74,22 @@ def assemble(
         )
 
     assembly = assemble_in(scene)
-    if surest := _surest(assembly, bodies):
-        model = atoms[surest.model]
-        if corrected := scene.corrected_by(surest.solution.move(model.positions_xyz), model.masses):
+    if surest := _surest(assembly, atoms, bodies):
+        _, body, move = surest[0]
+        placed_xyz = body.pose_of(move.rotation, move.translation_xyz).place(body.points_xyz)[0]
+        if corrected := scene.corrected_by(placed_xyz, body.masses):
             scene, assembly = corrected, assemble_in(corrected)
-            surest = _surest(assembly, bodies)
+            surest = _surest(assembly, atoms, bodies)
 
     diagnosis = Diagnosis({})
     if not surest:
         by_mass = sorted(zip(atoms, bodies, strict=True), key=lambda pair: -pair[0].masses.sum())
-        named = {model.name: body for model, body in by_mass[:MIRRORED_MODELS]}
+        named = {model.name: body for model, body in by_mass[:TELLING_MODELS]}
         diagnosis = explain_failure(
             scene.whole, named, assembly.best_significance, monitor, hand_is_open=fixed is None
         )
     elif chosen.refine != "none":
-        diagnosis = check_voxel_size(
-            scene.target, atoms[surest.model].name, bodies[surest.model], surest.solution
-        )
+        diagnosis = check_voxel_size(scene.target, surest[:TELLING_MODELS])
     notes += announce(monitor, diagnosis.warnings)
 
     placements = tuple(
@@ -128,17 +128,10 @@ def _usable_symmetry(target: Target, name: str | None) -> tuple[Symmetry | None,
     return None, (f"{lack}; ignoring it",)
 
 
-class _Copy(NamedTuple):
-    model: int
-    solution: Solution
-
-
-def _surest(assembly: Assembly, bodies: Sequence[Body]) -> _Copy | None:
-    """The best confident copy of the heaviest model that has one."""
-    confident = [
-        _Copy(model, outcome.solution)
-        for model, outcomes in enumerate(assembly.outcomes)
-        for outcome in outcomes
-        if outcome.solution and outcome.solution.verdict == "confident"
-    ]
-    return max(confident, key=lambda copy: bodies[copy.model].masses.sum(), default=None)
+def _surest(assembly: Assembly, atoms: Sequence[AtomicModel], bodies: Sequence[Body]) -> list[Placed]:
+    """The best confident copy of each model that has one, heaviest first."""
+    surest = []
+    for model, body, outcomes in zip(atoms, bodies, assembly.outcomes, strict=True):
+        confident = [one.solution for one in outcomes if one.solution and one.solution.verdict == "confident"]
+        surest += [Placed(model.name, body, solution) for solution in confident[:1]]
+    return sorted(surest, key=lambda placed: -placed.body.masses.sum())

@@ -11,7 +11,7 @@ from jaxfit.api.inputs import (
 )
 from jaxfit.api.scene import Resolution
 from jaxfit.errors import InputError
-from jaxfit.jobs.diagnosis import Diagnosis, check_voxel_size, explain_failure
+from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_voxel_size, explain_failure
 from jaxfit.jobs.fit import fit_each_hand
 from jaxfit.jobs.results import FitResult
 from jaxfit.ops.density_map import DensityMap
@@ -71,7 +71,7 @@ def fit(
         )
     elif chosen.refine != "none":
         best = next(solution for solution in solutions if solution.verdict == "confident")
-        diagnosis = check_voxel_size(found.target, thing.name, body, best)
+        diagnosis = check_voxel_size(found.target, [Placed(thing.name, body, best)])
     notes += announce(monitor, diagnosis.warnings)
     details = {
         "model": thing.name,

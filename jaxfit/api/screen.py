@@ -11,7 +11,7 @@ from jaxfit.api.common import announce, make_settings, run_fields
 from jaxfit.api.inputs import MapSource, ModelSource, body_of, load_model
 from jaxfit.api.scene import Resolution, load_scene
 from jaxfit.errors import InputError
-from jaxfit.jobs.diagnosis import Diagnosis, check_voxel_size, explain_failure
+from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_voxel_size, explain_failure
 from jaxfit.jobs.results import Placement, Ranked, ScreenResult
 from jaxfit.jobs.screen import screen_bodies
 from jaxfit.models.body import Body
@@ -98,7 +98,7 @@ def screen(
         )
     elif chosen.refine != "none":
         body = body_of(model_of(surest), scene.whole)
-        diagnosis = check_voxel_size(scene.target, surest.name, body, surest.solution)
+        diagnosis = check_voxel_size(scene.target, [Placed(surest.name, body, surest.solution)])
     if len(remarks) > 10:  # a library of predictions would give the same advice a thousand times
         remarks[10:] = [f"and {len(remarks) - 10} more warnings about models"]
     notes += announce(monitor, (*remarks, *diagnosis.warnings))

@@ -84,10 +84,10 @@ def open_map(args: argparse.Namespace, monitor: TerminalMonitor) -> DensityMap:
 def open_companions(args: argparse.Namespace, density: DensityMap) -> dict[str, Any]:
     """The mask and the half maps, as keywords. What corrects the map's header corrects theirs."""
     halves = [read_map(path, voxel_size=args.voxel_size, invert=args.invert) for path in args.half_maps or ()]
-    return {"mask": open_mask(args, density), "half_maps": halves or None}
+    return {"mask": _open_mask(args, density), "half_maps": halves or None}
 
 
-def open_mask(args: argparse.Namespace, density: DensityMap) -> DensityMap | None:
+def _open_mask(args: argparse.Namespace, density: DensityMap) -> DensityMap | None:
     """A mask with the map's box was made from it, so --voxel-size corrects its header too."""
     if args.mask is None:
         return None

@@ -52,18 +52,21 @@ def run(args: argparse.Namespace) -> None:
 def _score(args: argparse.Namespace) -> None:
     from jaxfit.api.inputs import load_model
     from jaxfit.api.score import score
-    from jaxfit.cli.job import open_map, open_mask
+    from jaxfit.cli.job import open_companions, open_map
     from jaxfit.cli.terminal import TerminalMonitor
 
     monitor = TerminalMonitor()
     density, model = open_map(args, monitor), load_model(args.model, args.chain, args.min_plddt)
     choices = {
-        "mask": open_mask(args, density),
+        **open_companions(args, density),
         "fixed": args.fixed,
         "_monitor": monitor,
         **options.settings_from(args),
     }
-    _finish_pose(args, model, score(density, model, args.resolution, refine=args.move, **choices))
+    found = score(density, model, args.resolution, refine=args.move, **choices)
+    if args.resolution == "auto":
+        print(f"Resolution {found.resolution:g} Å.")
+    _finish_pose(args, model, found)
 
 
 def _validate(args: argparse.Namespace) -> None:
@@ -81,6 +84,8 @@ def _validate(args: argparse.Namespace) -> None:
 
 def _finish_pose(args: argparse.Namespace, model: "AtomicModel", found: "PoseScore") -> None:
     """Print the score, and write the refined model if a file is named for it."""
+    from jaxfit.api.common import make_settings
+    from jaxfit.cli.terminal import print_ranges
     from jaxfit.models.writing import write_model
 
     if args.move:
@@ -90,4 +95,6 @@ def _finish_pose(args: argparse.Namespace, model: "AtomicModel", found: "PoseSco
             print(f"Wrote {args.output}")
         elif args.directory is None:
             print("Add -o FILE to keep the refined model.")
-    print(f"score {found.score:.4f} ({args.score}), {found.share_inside:.0%} of the atoms inside density")
+    name = make_settings(options.settings_from(args), args.half_maps).score
+    print_ranges(model.name, found.supported, found.unsupported)
+    print(f"score {found.score:.4f} ({name}), {found.share_inside:.0%} of the atoms inside density")

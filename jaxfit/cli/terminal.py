@@ -12,13 +12,16 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.jobs.results import Solution
-from jaxfit.models.ranges import count_in_ranges
+from jaxfit.models.ranges import range_lengths
 from jaxfit.output.saved_state import has_state, load_state, save_state
 from jaxfit.parallel import exchange
 from jaxfit.parallel.monitor import Monitor, State
 
 SAVE_SECONDS = 20.0  # JAXFIT_SAVE_SECONDS overrides it
 SMALLEST_DOMAIN = 40  # residues
+MERE_LOOPS = (
+    0.8  # with this much supported, scattered ranges are loops and ends, and do not add up to a domain
+)
 
 
 class TerminalMonitor(Monitor):
@@ -111,18 +114,22 @@ def solution_cells(solution: Solution) -> dict[str, str]:
 
 
 def print_unsupported(named: Iterable[tuple[str, Solution | None]]) -> None:
-    """For each model, what its best believable fit leaves unsupported, if that is as much as a domain."""
+    """For each model, `print_ranges` of its best believable fit."""
     believed: dict[str, Solution] = {}
     for name, solution in named:
         if solution and solution.verdict != "unreliable":
             believed.setdefault(name, solution)
     for name, solution in believed.items():
-        if count_in_ranges(solution.unsupported) >= SMALLEST_DOMAIN:
-            ranges = textwrap.shorten(solution.unsupported, 120, placeholder=" ...", break_on_hyphens=False)
-            print(
-                f"Unsupported by the map, {1 - solution.supported:.0%} of {name}: {ranges}\n"
-                "If a domain has moved, assemble the domains as separate bodies, or see jaxfit build."
-            )
+        print_ranges(name, solution.supported, solution.unsupported)
+
+
+def print_ranges(name: str, supported: float, unsupported: str) -> None:
+    """Say what is unsupported, if that is as much as a domain."""
+    lengths = range_lengths(unsupported)
+    if (sum(lengths) if supported < MERE_LOOPS else max(lengths, default=0)) >= SMALLEST_DOMAIN:
+        ranges = textwrap.shorten(unsupported, 120, placeholder=" ...", break_on_hyphens=False)
+        print(f"Unsupported by the map, {1 - supported:.0%} of {name}: {ranges}")
+        print("If a domain has moved, assemble the domains as separate bodies, or see jaxfit build.")
 
 
 def print_table(rows: Sequence[Mapping[str, object]]) -> None:

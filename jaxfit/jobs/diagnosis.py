@@ -1,10 +1,16 @@
 """What a finished search says about its map: the hand, the voxel size and the size of the molecule."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxfit.jobs.fit import fit_body
 from jaxfit.jobs.results import PoseScore, Solution
-from jaxfit.jobs.voxel_size import refine_voxel_size
+from jaxfit.jobs.score import score_in_place
+from jaxfit.jobs.support import measure_support
+from jaxfit.jobs.verdict import CONFIDENT, significances
+from jaxfit.jobs.voxel_size import VoxelSize, refine_voxel_size
 from jaxfit.maps.mass import molecule_mass
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
@@ -13,7 +19,7 @@ from jaxfit.settings import Settings
 
 FAR_BETTER = 1.3  # times the significance; between two wrong hands it seldom differs by a fifth
 OTHER_HAND_EFFORT = 0.1  # of what the finer searches of the given hand may cost, since most hands are right
-VOXEL_TOLERANCE, STANDARD_ERRORS = 0.01, 3.0  # a voxel size must be off by both to be worth a warning
+VOXEL_TOLERANCE, STANDARD_ERRORS = 0.01, 4.0  # a voxel size must be off by both to be worth a warning
 OVERWEIGHT = 1.8  # a body's mass over the molecule's, which is good to about a third
 
 
@@ -23,19 +29,46 @@ class Diagnosis(NamedTuple):
     voxel_size: float | None = None  # Å, if it was refined
 
 
-def check_voxel_size(target: Target, name: str, body: Body, solution: Solution | PoseScore) -> Diagnosis:
-    """After a confident fit of the model that is called `name`."""
-    pose = body.pose_of(solution.rotation, solution.translation_xyz)
-    refined, header = refine_voxel_size(target, body, pose), target.density.voxel_size
+class Placed(NamedTuple):
+    """A model that the map has shown to be in place."""
+
+    name: str
+    body: Body
+    move: Solution | PoseScore
+
+
+def check_voxel_size(target: Target, models: Sequence[Placed]) -> Diagnosis:
+    """The models' own best voxel sizes are averaged, each by its precision."""
+    values, errors = np.transpose(
+        [
+            refine_voxel_size(target, body, body.pose_of(move.rotation, move.translation_xyz))
+            for _, body, move in models
+        ]
+    )
+    weights, header = 1 / errors**2, target.density.voxel_size
+    refined = VoxelSize(float(np.average(values, weights=weights)), float(weights.sum() ** -0.5))
     details = {"refined_voxel_size": refined._asdict()}
     if abs(refined.value - header) <= max(VOXEL_TOLERANCE * header, STANDARD_ERRORS * refined.error):
         return Diagnosis(details, (), refined.value)
     warning = (
-        f"{name} fits {target.density.name} best with a voxel size of {refined.value:.4g} Å, not "
-        f"{header:.4g} Å ({refined.value / header - 1:+.1%}); unless the model is stretched, "
-        f"add --voxel-size {refined.value:.4g}"
+        f"{target.density.name} fits {', '.join(model.name for model in models)} best with a voxel size of "
+        f"{refined.value:.4g} Å, not {header:.4g} Å ({refined.value / header - 1:+.1%}); unless a model is "
+        f"stretched, add --voxel-size {refined.value:.4g}"
     )
     return Diagnosis(details, (warning,), refined.value)
+
+
+def check_pose(target: Target, name: str, body: Body) -> Diagnosis:
+    """`check_voxel_size` for a body as it lies, if that leads to a fit that the map supports.
+
+    A wrong voxel size also shifts the molecule, so the body is first drawn to the nearest maximum.
+    """
+    nearest = score_in_place(target, target, body, Settings())
+    support = measure_support(target, body, body.pose_of(nearest.rotation, nearest.translation_xyz))
+    significance = significances(support, body.masses.sum(), target.resolution)[0]
+    if significance < CONFIDENT.significances or support.shares[0] < CONFIDENT.supported:
+        return Diagnosis({})
+    return check_voxel_size(target, [Placed(name, body, nearest)])
 
 
 def explain_failure(

@@ -90,7 +90,7 @@ def make_solutions(
         shares.tolist(),
         verdicts,
         support.shares.tolist(),
-        [body.residues.ranges(~supported) if body.residues else "" for supported in support.of_residues],
+        support.unsupported_ranges(body),
     )
     return tuple(Solution(*row) for row in zip(*columns, strict=True))
 

@@ -24,7 +24,9 @@ class Solution:
     z_score: float
     share_inside: float  # of the atoms, above the map's contour level
     verdict: str  # "confident", "ambiguous" or "unreliable"
-    supported: float = math.nan  # the share of residues that the map bears out; NaN in results of format 1
+    supported: float = (
+        math.nan
+    )  # the share of residues that the map bears out; NaN if a stored result lacks it
     unsupported: str = ""  # the ranges of the others, as "A:191-376 B:5-20"
 
     def move(self, positions_xyz: Real[np.ndarray, "*points 3"]) -> Float[np.ndarray, "*points 3"]:
@@ -46,6 +48,9 @@ class PoseScore:
     translation_xyz: np.ndarray
     rmsd_moved: float
     share_inside: float
+    supported: float = math.nan  # as in a `Solution`
+    unsupported: str = ""
+    resolution: float = math.nan  # Å, as given or as measured
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

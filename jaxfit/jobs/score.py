@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxfit.jobs.plan import make_plan
 from jaxfit.jobs.results import PoseScore
+from jaxfit.jobs.support import measure_support
 from jaxfit.jobs.verdict import shares_in_density
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
@@ -31,6 +32,9 @@ def score_in_place(target: Target, whole: Target, body: Body, settings: Settings
     (rotation,), (translation_xyz,) = body.input_transforms(end)
     moved = np.linalg.norm(body.pose_coordinates(end) - body.pose_coordinates(start))
     share = shares_in_density(whole, body, end)[0]
+    support = measure_support(target, body, end)
+    scores = float(end.scores[0]), float(start.scores[0])
+    supported = float(support.shares[0]), support.unsupported_ranges(body)[0]
     return PoseScore(
-        float(end.scores[0]), float(start.scores[0]), rotation, translation_xyz, float(moved), float(share)
+        *scores, rotation, translation_xyz, float(moved), float(share), *supported, target.resolution
     )

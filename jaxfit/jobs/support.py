@@ -33,11 +33,16 @@ VOTERS = 7  # residues along the chain, two turns of a helix, whose majority dec
 
 class Support(NamedTuple):
     correlations: np.ndarray  # (poses,): of the whole body, in the band
+    well_fitting: np.ndarray  # (poses,): the local correlation that its best part reaches
     of_residues: np.ndarray  # (poses, residues): whether each is supported
 
     @property
     def shares(self) -> np.ndarray:
         return self.of_residues.mean(1)
+
+    def unsupported_ranges(self, body: Body) -> list[str]:
+        """For each pose, as text."""
+        return [body.residues.ranges(~supported) if body.residues else "" for supported in self.of_residues]
 
     def take(self, index: np.ndarray | slice | list[int]) -> "Support":
         return Support(*(field[index] for field in self))
@@ -74,11 +79,11 @@ def measure_support(target: Target, body: Body, poses: Poses, resolution: float 
 
     correlations = np.array([correlations_of(placed_xyz) for placed_xyz in poses.place(points_xyz)])
     local = correlations[:, 1:]
-    fair = FAIR_SHARE * np.quantile(local, WELL_FITTING_QUANTILE, axis=1, keepdims=True)
-    supported = local > np.maximum(fair, LEAST_CORRELATION)
+    well_fitting = np.quantile(local, WELL_FITTING_QUANTILE, axis=1)
+    supported = local > np.maximum(FAIR_SHARE * well_fitting[:, None], LEAST_CORRELATION)
     if body.residues:
         supported = _by_majority(supported, body.residues.chains)
-    return Support(correlations[:, 0], supported)
+    return Support(correlations[:, 0], well_fitting, supported)
 
 
 def _squared_distances(a_xyz: np.ndarray, b_xyz: np.ndarray) -> np.ndarray:

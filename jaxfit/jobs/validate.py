@@ -30,9 +30,8 @@ class ValidationResult(Run):
         pose = self.pose
         centre_xyz = np.average(self.model.positions_xyz, axis=0, weights=self.model.masses)
         position_xyz = pose.rotation @ centre_xyz + pose.translation_xyz
-        return Solution(
-            pose.score, pose.rotation, pose.translation_xyz, position_xyz, np.nan, pose.share_inside, ""
-        )
+        move = pose.rotation, pose.translation_xyz, position_xyz
+        return Solution(pose.score, *move, np.nan, pose.share_inside, "", pose.supported, pose.unsupported)
 
 
 def moved_model(model: AtomicModel, pose: Solution | PoseScore) -> AtomicModel:

@@ -71,12 +71,16 @@ def _samples(mass: float, resolution: float) -> float:
     return min(mass / PROTEIN_DENSITY / (resolution / 2) ** 3, FINE_POINTS)
 
 
-def weigh_evidence(ranking: Ranking, support: Support, mass: float, resolution: float) -> Evidence:
-    """For poses of a body of `mass` Da, whose support was measured at this resolution."""
+def significances(support: Support, mass: float, resolution: float) -> np.ndarray:
+    """For poses of a body of `mass` Da: Fisher's z, over what the best pose of a wrong model reaches."""
     chance = CHANCE_OFFSET + CHANCE_SLOPE * np.log(max(_samples(mass, resolution), 1))
-    significances = fisher_z(support.correlations, mass, resolution) / chance
+    return fisher_z(support.correlations, mass, resolution) / chance
+
+
+def weigh_evidence(ranking: Ranking, support: Support, mass: float, resolution: float) -> Evidence:
     shares_of_best = support.correlations / max(support.correlations[0], 1e-6)
-    return Evidence(ranking.z_scores, ranking.leads, significances, shares_of_best, support.shares)
+    over_chance = significances(support, mass, resolution)
+    return Evidence(ranking.z_scores, ranking.leads, over_chance, shares_of_best, support.shares)
 
 
 def rank_solutions(

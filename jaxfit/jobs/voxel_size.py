@@ -14,7 +14,8 @@ from jaxfit.refine.footprint import FINE_POINTS
 from jaxfit.refine.rungs import refinement_voxel
 from jaxfit.settings import Settings
 
-MOST_STEPS, SETTLED = 20, 1e-4  # the latter is a change of scale
+MOST_STEPS, SETTLED = 40, 2e-5  # the latter is a change of scale
+DAMPING = 0.7  # finite differences flatten ∇S, which makes a whole step too long
 LARGEST_STEP = 0.25  # resolution lengths that a point may move at once; beyond it the slopes mean nothing
 
 
@@ -54,7 +55,7 @@ def refine_voxel_size(target: Target, body: Body, pose: Poses) -> VoxelSize:
         coefficients = solver @ values
         step = coefficients[1:8] / coefficients[0]
         reach = np.linalg.norm(step * np.repeat([body.gyration_radius, 1, body.gyration_radius], [3, 3, 1]))
-        step *= 0.5 * min(1, LARGEST_STEP * target.resolution / (reach + 1e-12))  # differences flatten ∇S
+        step *= DAMPING * min(1, LARGEST_STEP * target.resolution / (reach + 1e-12))
         turn, shift_xyz, growth = step[:3], step[3:6], step[6]
         centre_xyz = centre_xyz + matrix @ shift_xyz
         left, _, right = np.linalg.svd(np.eye(3) + np.cross(np.eye(3), turn))

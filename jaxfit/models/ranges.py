@@ -28,7 +28,7 @@ class Residues(NamedTuple):
         )
 
 
-def count_in_ranges(text: str) -> int:
-    """How many residues `Residues.ranges` lists, were they numbered without gaps."""
+def range_lengths(text: str) -> list[int]:
+    """How many residues each of `Residues.ranges` holds, were they numbered without gaps."""
     ends = re.findall(r":(-?\d+)(?:-(-?\d+))?(?: |$)", text)
-    return sum(abs(int(last or first) - int(first)) + 1 for first, last in ends)
+    return [abs(int(last or first) - int(first)) + 1 for first, last in ends]

@@ -3,8 +3,6 @@
 import json
 from pathlib import Path
 
-import numpy as np
-
 from jaxfit.io.maps import write_map
 from jaxfit.io.tables import write_csv
 from jaxfit.maps.validation.results import Validation
@@ -48,7 +46,4 @@ def _residue_rows(validation: Validation) -> list[dict[str, object]]:
     columns: dict[str, list] = {"chain": labels.chains, "number": labels.numbers, "name": labels.names}
     columns["cc"] = [number_cell(value, 3) for value in validation.residue_ccs.tolist()]
     columns["q_score"] = [number_cell(value, 3) for value in validation.residue_q_scores.tolist()]
-    if validation.residue_supported is not None:
-        shares = np.asarray(validation.residue_supported, float).tolist()
-        columns["supported"] = ["" if np.isnan(share) else f"{share:.3g}" for share in shares]
     return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]

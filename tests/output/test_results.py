@@ -74,7 +74,7 @@ def test_an_unplaced_body_has_its_reason_and_its_rejected_pose_but_no_solution(t
 
 
 def test_an_assembly_gets_the_files_of_its_validation(tmp_path):
-    validation = replace(validated(2).validation, residue_supported=np.arange(200) < 150, notes=(HOSTILE,))
+    validation = replace(validated(2).validation, notes=(HOSTILE,))
     jaxfit.write_result(replace(validated(2), validation=validation), tmp_path)
     numbers, stored = json.loads((tmp_path / "validation.json").read_bytes()), jaxfit.read_result(tmp_path)
     assert numbers["format_version"] == stored.record["format_version"] == 1

@@ -60,7 +60,6 @@ class Validation:
     residues: ResidueLabels
     residue_ccs: np.ndarray
     residue_q_scores: np.ndarray
-    residue_supported: np.ndarray | None = None  # if given, the last column of residues.csv
     difference: DensityMap
     difference_level: float  # a contour for it
     blobs: tuple[Blob, ...]  # heaviest first

@@ -84,6 +84,10 @@ def _hand(result: FitResult) -> str:
     measured = f" (best scores: {both})" if len(scores) > 1 else ""
     if result.hand == "mirrored":
         return f"The mirrored map wins{measured}. The fits lie in map_flipped.mrc, which is shown here."
+    if tried := result.details.get("other_hand"):
+        return (
+            f"As given; the mirror image fits {'far' if tried[0]['far_better'] else 'little or no'} better."
+        )
     return f"The map as given wins{measured}." if measured else "As given; the mirror image was not searched."
 
 
