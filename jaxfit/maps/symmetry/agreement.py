@@ -11,6 +11,7 @@ from jaxfit.maps.symmetry.specimen import QUIET, Detail, Specimen
 # The least correlation under every operator. docs/symmetry.md has what true and pseudo-symmetries reach.
 REAL = 0.8
 TOO_NOISY = 0.7  # noise's share of the variance from which nothing can be told
+NOISE_LEFT = 0.125  # the most of a misfit that two levels of blur leave, if it was noise
 LEAST_RELIEF = 0.01  # of the detail's variance; a smooth solid gets less than this from its voxels
 LEAST_POINTS = 100  # below which a correlation may be chance
 POINTS = 2048  # a correlation over them is good to about 0.02
@@ -44,13 +45,26 @@ class Agreement(NamedTuple):
 
 
 def judge(specimen: Specimen, trials: Sequence[Trial], finest: int, coarsest: int) -> Agreement:
-    """The agreement at the finest level that is quiet, or else at the least noisy."""
+    """The agreement at the finest level that is quiet, or else at the least noisy.
+
+    A masked map shows no noise in its solvent. There noise is told by how much two more levels of blur
+    take from the misfit: nearly all of it, where a real difference between subunits keeps half or so.
+    """
+
+    def at(level: int) -> Agreement:
+        return Agreement(*np.array([_compare(specimen.detail(level), trial) for trial in trials]).T)
+
     noisy = []
     for level in range(finest, max(finest, coarsest) + 1):
-        found = Agreement(*np.array([_compare(specimen.detail(level), trial) for trial in trials]).T)
-        if found.noise_shares.max() <= QUIET:
-            return found
-        noisy.append(found)
+        found = at(level)
+        if found.noise_shares.max() > QUIET:
+            noisy.append(found)
+            continue
+        if not found.real and level + 2 <= coarsest:
+            blurred = at(level + 2)
+            if 1 - blurred.correlations.min() < NOISE_LEFT * (1 - found.correlations.min()):
+                return blurred
+        return found
     return min(noisy, key=lambda found: found.noise_shares.max())
 
 
@@ -67,7 +81,7 @@ def _compare(detail: Detail, trial: Trial) -> tuple[float, float, float]:
     """
     rings_xyz = trial.about.place(RING_TURNS).move(trial.points_xyz[:POINTS])  # (turns, points, 3)
     both_xyz = np.stack([rings_xyz, trial.operator.move(rings_xyz.reshape(-1, 3)).reshape(rings_xyz.shape)])
-    seen = detail.covers(both_xyz).all(0)
+    seen = detail.covers(both_xyz[0]) & detail.covers(both_xyz[1])
     usable = seen[0] & (seen.sum(0) > 1)
     if usable.sum() < max(LEAST_POINTS, len(usable) / 3):
         return 0.0, 1.0, 0.0

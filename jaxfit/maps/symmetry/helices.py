@@ -50,9 +50,7 @@ class HelixSearch:
 
     def is_helical(self) -> bool:
         """Whether the long screw is real, which is known before the finest levels are made."""
-        frame, screw, _ = self.far
-        reaches = screw.rise >= LEAST_REACH * self.specimen.resolution(self.finest)
-        return reaches and self.agreement(frame, screw, 1, 1).real
+        return self.agreement(self.far.frame, self.far.screw, 1, 1).real
 
     def helix(self, stated: Screw | None = None) -> FoundHelix:
         """The helix that fits best, however poorly; near the stated screw, if there is one."""
@@ -64,7 +62,10 @@ class HelixSearch:
         table = screw_table(specimen.detail(level), frame, self._core_xyz(frame))
         order = table.cyclic_order(far)
         screw, steps = table.best_near(stated) if stated else table.generator(far, order)
-        frame, screw, _ = self._refine(level, frame, screw, _multiples(steps), POLISHED_POINTS, order)
+        longest = max(
+            steps, int(table.length / 2 / screw.rise)
+        )  # the more steps, the smaller each one's error
+        frame, screw, _ = self._refine(level, frame, screw, _multiples(longest), POLISHED_POINTS, order)
         screw = screw._replace(rise=max(screw.rise, LEAST_RISE))
 
         low, high = self._ends(frame)
@@ -80,6 +81,8 @@ class HelixSearch:
 
     def agreement(self, frame: Frame, screw: Screw, steps: int, cyclic_order: int) -> Agreement:
         """Under a few multiples of the screw, up to `steps`, and under the cyclic turn."""
+        if steps * screw.rise < LEAST_REACH * self.specimen.resolution(self.finest):
+            return Agreement(np.zeros(1), np.ones(1), np.zeros(1))
         # A shift along a smooth tube agrees about any parallel axis, and only the tube's own shows no relief.
         abouts = (
             [frame, self.roundest] if abs(frame.axis_xyz @ self.roundest.axis_xyz) > PARALLEL else [frame]

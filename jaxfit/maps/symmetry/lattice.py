@@ -1,4 +1,4 @@
-"""The correlation of a filament with itself under every screw about one axis, and the lattice of its peaks."""
+"""A filament's correlation with itself under every screw about one axis, and the lattice of its peaks."""
 
 from typing import NamedTuple
 

@@ -143,7 +143,7 @@ class PointGroupSearch:
         upright = frame_along(own_axis_xyz, np.zeros(3)).rotation
         group = upright.T @ group @ upright
         tested, frame = _tested(group), axis.frame
-        if name[0] != "C":
+        if len(group) > order:
             best: Placed | None = None
             for level in descent(axis.first_level, self.quiet):
                 # A turn that was chosen before the detail showed may be wrong, so the search is repeated.

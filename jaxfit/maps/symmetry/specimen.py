@@ -41,7 +41,7 @@ class Detail(NamedTuple):
         """Whether points (..., 3) are so far inside the box that the filter did not feel its faces."""
         margin = self.resolution / 2 / self.density.voxel_size
         index_zyx, last = self.density.to_index_zyx(points_xyz), np.subtract(self.density.values_zyx.shape, 1)
-        return ((index_zyx >= margin) & (index_zyx <= last - margin)).all(-1)
+        return np.asarray(((index_zyx >= margin) & (index_zyx <= last - margin)).all(-1))
 
 
 class Specimen:
@@ -75,7 +75,8 @@ class Specimen:
         margin = SOLVENT_MARGIN + 2 * target.resolution
         corners_xyz = envelope.to_xyz(bounding_box(inside)) + np.array([[-margin], [margin]])
         self._crop_zyx = np.clip(np.rint(target.density.to_index_zyx(corners_xyz)), 0, last_zyx).astype(int)
-        self._around_xyz = rng.uniform(*target.density.to_xyz(self._crop_zyx), (POINTS, 3))
+        low_xyz, high_xyz = target.density.to_xyz(self._crop_zyx)
+        self._around_xyz = rng.uniform(low_xyz, high_xyz, (POINTS, 3))
         self._to_molecule = ndimage.map_coordinates(
             ndimage.distance_transform_edt(~inside, envelope.voxel_size),
             envelope.to_index_zyx(self._around_xyz).T,
