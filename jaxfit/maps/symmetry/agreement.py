@@ -8,7 +8,7 @@ import numpy as np
 from jaxfit.maps.symmetry.geometry import Frame, Operators, turns_about_z
 from jaxfit.maps.symmetry.specimen import QUIET, Detail, Specimen
 
-# The least correlation under every operator. docs/symmetry.md has what true and pseudo-symmetries reach.
+# The least correlation under every operator: about 0.9 or more if real, and 0.3 to 0.75 for unlike subunits.
 REAL = 0.8
 TOO_NOISY = 0.7  # noise's share of the variance from which nothing can be told
 NOISE_LEFT = 0.125  # the most of a misfit that two levels of blur leave, if it was noise
