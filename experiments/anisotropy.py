@@ -3,7 +3,7 @@
     python experiments/anisotropy.py DATA -o anisotropy.csv
 
 The half maps are simulated from the 30S ribosome (5NO2) at 7 Å. Their noise is ten times as strong along z
-as across it. Each of its proteins is fitted into their mean in three ways. No experimental half maps are used.
+as across it. Each of its proteins is fitted into their mean in three ways.
 """
 
 import argparse

@@ -22,6 +22,7 @@ runtime.claim_cores()
 from verdict_trials import SETS, Trial, trials  # noqa: E402
 
 from jaxfit.io.tables import write_csv  # noqa: E402
+from jaxfit.jobs.diagnosis import STANDARD_ERRORS, VOXEL_TOLERANCE  # noqa: E402
 from jaxfit.jobs.fit import fit_body  # noqa: E402
 from jaxfit.jobs.verdict import VERDICTS, Evidence  # noqa: E402
 from jaxfit.jobs.voxel_size import refine_voxel_size  # noqa: E402
@@ -37,7 +38,7 @@ def rows_of(numbered: Iterable[tuple[int, Trial]], score: str) -> Iterator[dict[
         body, target = body_of_atoms(trial.chain.model), make_target(trial.make_map(), trial.resolution)
         found = fit_body(target, body, Settings(score=score, solutions=FITS_PER_TRIAL))
         voxel_size = refine_voxel_size(target, body, found.poses)
-        for rank, move in enumerate(zip(*body.input_transforms(found.poses), strict=True)):
+        for rank, truth in enumerate(trial.truths(*body.input_transforms(found.poses))):
             yield {
                 "trial": number,
                 "source": trial.source,
@@ -46,7 +47,7 @@ def rows_of(numbered: Iterable[tuple[int, Trial]], score: str) -> Iterator[dict[
                 "kind": trial.kind,
                 "resolution": trial.resolution,
                 "rank": rank + 1,
-                "truth": trial.truth(*move),
+                "truth": truth,
                 **{name: round(float(values[rank]), 3) for name, values in found.evidence._asdict().items()},
                 "voxel_off": round(voxel_size.value / target.density.voxel_size - 1, 4),
                 "voxel_error": round(voxel_size.error / target.density.voxel_size, 4),
@@ -71,7 +72,13 @@ def report(title: str, rows: list[dict[str, str]]) -> None:
     print(
         f"  the best fit is right in {right[solvable].sum()} of {solvable.sum()} trials that have an answer"
     )
-    print(f"  the median lead of those is {np.median(column('leads')[solvable & right].astype(float)):.1f}")
+    judged = first & confident & right
+    off, error = (column(name)[judged].astype(float) for name in ("voxel_off", "voxel_error"))
+    warned = abs(off) > np.maximum(VOXEL_TOLERANCE, STANDARD_ERRORS * error)
+    print(f"  {warned.sum()} of the {judged.sum()} that are confident too would warn of the voxel size")
+    print(
+        f"  the median lead of the right best fits is {np.median(column('leads')[solvable & right].astype(float)):.1f}"
+    )
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ chains are the search models; the others are bent by smooth waves. Half of the s
 into a map that holds it, and the rest use an unrelated protein, a mirrored map or pure noise.
 """
 
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -55,7 +56,7 @@ SETS = {
 }
 KINDS = ("right", "unrelated", "right", "mirrored", "right", "noise")
 RESOLUTIONS, NOISES = (4, 6, 8, 10, 14, 20), (0.02, 0.05, 0.1, 0.2)  # Å; shares of the highest density
-SHORTEST_CHAIN, STRANGERS_PER_MAP = 60, 6
+SHORTEST_CHAIN, STRANGERS_PER_MAP = 60, 16
 SAME_PROTEIN = 0.7  # the least identity over the shorter chain; paralogues lie below it
 
 
@@ -79,25 +80,24 @@ class Trial(NamedTuple):
     make_map: Callable[[], DensityMap]
     answers: list[Chain]
 
-    def errors(self, rotation: np.ndarray, translation_xyz: np.ndarray) -> np.ndarray:
-        """Each Cα's distance in Å from the nearest true copy; NaN where that copy lacks the residue."""
-        placed_xyz = self.chain.trace_xyz @ rotation.T + translation_xyz
-        options = [np.full(len(placed_xyz), np.inf)]
-        for answer in self.answers:
-            if pairs := paired(self.chain, answer):
-                options.append(np.full(len(placed_xyz), np.nan))
-                options[-1][pairs[0]] = np.linalg.norm(
-                    placed_xyz[pairs[0]] - answer.trace_xyz[pairs[1]], axis=1
-                )
-        return min(options, key=np.nanmedian)
-
-    def truth(self, rotation: np.ndarray, translation_xyz: np.ndarray) -> str:
-        """A pose is right if most of its Cα atoms are; and partly right if a third are, as round a hinge."""
-        errors = self.errors(rotation, translation_xyz)
-        errors = errors[~np.isnan(errors)]
-        if np.median(errors) < max(4, 0.4 * self.resolution):
-            return "right"
-        return "partly" if np.mean(errors < 4) >= 1 / 3 else "wrong"
+    def truths(self, rotations: np.ndarray, translations_xyz: np.ndarray) -> Iterator[str]:
+        """For poses, best first: "right" if most Cα atoms are near those of a true copy that no better pose
+        has taken; "partly" if a third are within 4 Å, as on one side of a hinge; and otherwise "wrong".
+        """
+        copies = {answer: pairs for answer in self.answers if (pairs := paired(self.chain, answer))}
+        free = list(copies)
+        for placed_xyz in self.chain.trace_xyz @ rotations.mT + translations_xyz[:, None]:
+            errors = {
+                answer: np.linalg.norm(placed_xyz[own] - answer.trace_xyz[theirs], axis=1)
+                for answer, (own, theirs) in copies.items()
+            }
+            if near := [
+                answer for answer in free if np.median(errors[answer]) < max(4, 0.4 * self.resolution)
+            ]:
+                free.remove(near[0])
+                yield "right"
+            else:
+                yield "partly" if any(np.mean(error < 4) >= 1 / 3 for error in errors.values()) else "wrong"
 
 
 @cache
@@ -172,7 +172,7 @@ def bent(chain: Chain, rng: np.random.Generator) -> Chain:
 
 def trials(data: Path, which: str, simulated: int) -> Iterator[Trial]:
     """Those on experimental maps, then `simulated` others."""
-    complexes, rng = SETS[which], np.random.default_rng(list(SETS).index(which))
+    complexes, rng = SETS[which], np.random.default_rng(zlib.crc32(which.encode()))
 
     def pick(options: list | tuple) -> object:
         return options[rng.integers(len(options))]

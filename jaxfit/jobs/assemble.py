@@ -12,7 +12,7 @@ from jaxfit.jobs.fit import make_solutions
 from jaxfit.jobs.results import Solution
 from jaxfit.jobs.selection import Candidate
 from jaxfit.jobs.support import measure_support
-from jaxfit.jobs.verdict import CONFIDENT
+from jaxfit.jobs.verdict import MOSTLY
 from jaxfit.maps.moving import moved_map
 from jaxfit.maps.of_body import solid_of
 from jaxfit.maps.symmetry import Symmetry
@@ -80,7 +80,7 @@ def _solutions(target: Target, whole: Target, own: list[Candidate]) -> tuple[Sol
     body, poses = own[0].body, _poses_of(own)
     support = measure_support(target, body, poses, own[0].resolution)
     verdicts = [
-        candidate.verdict if share >= CONFIDENT.supported else "ambiguous"
+        candidate.verdict if share >= MOSTLY else "ambiguous"
         for candidate, share in zip(own, support.shares, strict=True)
     ]
     return make_solutions(whole, body, poses, np.array([c.z_score for c in own]), verdicts, support)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxfit.jobs.fit import Fit, fit_body
 from jaxfit.jobs.selection import CLASH, Candidate, best_set, clash, overlap_shares
 from jaxfit.jobs.support import Support
-from jaxfit.jobs.verdict import SAME_SHAPE, STANDS_OUT, shares_in_density
+from jaxfit.jobs.verdict import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, shares_in_density
 from jaxfit.maps.mass import molecule_mass
 from jaxfit.maps.of_body import share_within
 from jaxfit.maps.residual import without
@@ -25,8 +25,6 @@ LEAST_LEAD = 1.0  # a pose with an equal rival is a guess, and a guess is not pl
 MOST_COPIES = 1000
 MOST_AT_ONCE = 64  # copies that one search looks for, where their number is open; further passes add more
 SAME_PART = 0.5  # of a further copy's supported residues, which the first copy must have supported too
-# Of how well the first copy's best part fits. A bent copy keeps that, and the site of a look-alike does not.
-SAME_QUALITY = 0.8
 
 
 class Refusal(NamedTuple):
@@ -155,7 +153,7 @@ class Assembler:
         shared = (own.of_residues & first.of_residues).sum() / max(own.of_residues.sum(), 1)
         if not found.evidence.reaches(STANDS_OUT)[index]:
             return "it does not stand out enough to count as a copy"
-        if shared < SAME_PART or own.well_fitting[0] < SAME_QUALITY * first.well_fitting[0]:
+        if shared < SAME_PART or own.well_fitting[0] < AS_THE_BEST * first.well_fitting[0]:
             return "it does not fit as the other copies do"
         return ""
 

@@ -9,7 +9,7 @@ from jaxfit.jobs.fit import fit_body
 from jaxfit.jobs.results import PoseScore, Solution
 from jaxfit.jobs.score import score_in_place
 from jaxfit.jobs.support import measure_support
-from jaxfit.jobs.verdict import CONFIDENT, significances
+from jaxfit.jobs.verdict import ABOVE_CHANCE, MOSTLY, significances
 from jaxfit.jobs.voxel_size import VoxelSize, refine_voxel_size
 from jaxfit.maps.mass import molecule_mass
 from jaxfit.maps.target import Target
@@ -66,7 +66,7 @@ def check_pose(target: Target, name: str, body: Body) -> Diagnosis:
     nearest = score_in_place(target, target, body, Settings())
     support = measure_support(target, body, body.pose_of(nearest.rotation, nearest.translation_xyz))
     significance = significances(support, body.masses.sum(), target.resolution)[0]
-    if significance < CONFIDENT.significances or support.shares[0] < CONFIDENT.supported:
+    if significance < ABOVE_CHANCE or support.shares[0] < MOSTLY:
         return Diagnosis({})
     return check_voxel_size(target, [Placed(name, body, nearest)])
 

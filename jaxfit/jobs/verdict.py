@@ -1,5 +1,6 @@
 """Which refined poses are separate solutions, and how far each can be believed."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,11 +31,13 @@ class Evidence(NamedTuple):
     z_scores: Any
     leads: Any
     significances: Any  # over what a wrong model reaches
-    shares_of_best: Any  # of the best solution's correlation
+    shares_of_best: Any  # how well its best part fits, over how well that of the first pose does
     supported: Any  # the share of residues
 
-    def reaches(self, least: "Evidence") -> np.ndarray:
-        return np.all([measure >= bar for measure, bar in zip(self, least, strict=True)], axis=0)
+    def reaches(self, ways: Sequence["Evidence"]) -> np.ndarray:
+        """Whether each pose meets all the limits of at least one of the ways."""
+        measures = np.array(self)
+        return np.any([(measures >= np.array(least)[:, None]).all(0) for least in ways], axis=0)
 
     def verdicts(self) -> list[str]:
         return np.select(
@@ -42,10 +45,20 @@ class Evidence(NamedTuple):
         ).tolist()
 
 
-# Chosen on the calibration set of experiments/verdict_calibration.py.
-CONFIDENT = Evidence(z_scores=5.0, leads=2.0, significances=1.05, shares_of_best=0.6, supported=0.5)
-AMBIGUOUS = Evidence(z_scores=4.0, leads=-np.inf, significances=1.05, shares_of_best=0.4, supported=0.0)
-STANDS_OUT = CONFIDENT._replace(supported=0.0)
+# The limits were chosen on the calibration set of experiments/verdict_calibration.py.
+ABOVE_CHANCE, MOSTLY, LEAST_Z = 1.05, 0.5, 4.0
+AS_THE_BEST = 0.85  # a bent copy still has a part that fits this well, and the site of a look-alike has not
+CONFIDENT = (
+    Evidence(z_scores=5, leads=2, significances=ABOVE_CHANCE, shares_of_best=AS_THE_BEST, supported=MOSTLY),
+    Evidence(z_scores=5, leads=3, significances=0.8, shares_of_best=AS_THE_BEST, supported=MOSTLY),
+)
+STANDS_OUT = tuple(least._replace(supported=0) for least in CONFIDENT)
+# Any bundle of helices matches part of another, so without a lead or support a pose must be far above chance.
+AMBIGUOUS = (
+    Evidence(LEAST_Z, leads=-np.inf, significances=1.75, shares_of_best=0, supported=0),
+    Evidence(LEAST_Z, leads=1, significances=ABOVE_CHANCE, shares_of_best=0, supported=0.3),
+    Evidence(LEAST_Z, leads=3, significances=0.8, shares_of_best=0, supported=MOSTLY),
+)
 # The best wrong pose of a search reaches a Fisher's z of about this + that × ln(samples), on the same set.
 CHANCE_OFFSET, CHANCE_SLOPE = 1.8, 0.72
 
@@ -78,7 +91,7 @@ def significances(support: Support, mass: float, resolution: float) -> np.ndarra
 
 
 def weigh_evidence(ranking: Ranking, support: Support, mass: float, resolution: float) -> Evidence:
-    shares_of_best = support.correlations / max(support.correlations[0], 1e-6)
+    shares_of_best = support.well_fitting / max(support.well_fitting[0], 1e-6)
     over_chance = significances(support, mass, resolution)
     return Evidence(ranking.z_scores, ranking.leads, over_chance, shares_of_best, support.shares)
 
@@ -99,14 +112,12 @@ def rank_solutions(
     np.fill_diagonal(same_site, False)
 
     z = z_scores(poses.scores, background, normalised=normalised)
-    drops = z - np.append(z[1:], min(z[-1], AMBIGUOUS.z_scores))
+    drops = z - np.append(z[1:], min(z[-1], LEAST_Z))
     margins = z - np.where(same_site, z, -np.inf).max(1)
     leads = np.minimum(np.maximum.accumulate(drops[::-1])[::-1], margins)
 
     # A clear loser at one site must not push the winner of another down the list.
-    last_site = max(
-        [index for index in _unsuppressed(same_site) if z[index] >= AMBIGUOUS.z_scores], default=0
-    )
+    last_site = max([index for index in _unsuppressed(same_site) if z[index] >= LEAST_Z], default=0)
     shown = np.flatnonzero((margins > -CLOSE_RIVAL) | (np.arange(len(z)) > last_site))
     return Ranking(poses.take(shown[:count]), z[shown[:count]], leads[shown[:count]])
 
