@@ -2,8 +2,8 @@
 
     python experiments/verdict_calibration.py DATA --set held-out -o verdicts.csv
 
-DATA holds the models/ and maps/ that verdict_trials.py names. The limits were chosen on the calibration set;
-the held-out set has other structures. `--part 3/16` runs a sixteenth of the trials, and several outputs
+DATA holds the models/ and maps/ that verdict_trials.py names. docs/verdicts.md says what each set is for.
+`--part 3/16` runs a sixteenth of the trials, and several outputs
 that exist already are only summed up.
 """
 
@@ -76,9 +76,8 @@ def report(title: str, rows: list[dict[str, str]]) -> None:
     off, error = (column(name)[judged].astype(float) for name in ("voxel_off", "voxel_error"))
     warned = abs(off) > np.maximum(VOXEL_TOLERANCE, STANDARD_ERRORS * error)
     print(f"  {warned.sum()} of the {judged.sum()} that are confident too would warn of the voxel size")
-    print(
-        f"  the median lead of the right best fits is {np.median(column('leads')[solvable & right].astype(float)):.1f}"
-    )
+    leads = column("leads")[first & right].astype(float)
+    print(f"  the median lead of right best fits is {np.median(leads):.1f}")
 
 
 def main() -> None:
@@ -86,6 +85,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--set", choices=SETS, required=True)
     parser.add_argument("--trials", type=int, default=480, help="simulated ones")
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--score", default=Settings.score)
     parser.add_argument("--part", default="1/1", metavar="I/N")
     parser.add_argument("-o", "--output", type=Path, nargs="+", required=True)
@@ -93,13 +93,14 @@ def main() -> None:
     if not args.output[0].exists():
         runtime.configure()
         part, parts = map(int, args.part.split("/"))
-        numbered = list(enumerate(trials(args.data, args.set, args.trials)))[part - 1 :: parts]
+        numbered = list(enumerate(trials(args.data, args.set, args.trials, args.seed)))[part - 1 :: parts]
         write_csv(args.output[0], list(rows_of(numbered, args.score)))
     if args.part == "1/1":
         rows = [row for path in args.output for row in csv.DictReader(path.read_text().splitlines())]
         report("All", rows)
         for title, flag in (("Experimental maps", "1"), ("Simulated maps", "0")):
-            report(title, [row for row in rows if row["experimental"] == flag])
+            if chosen := [row for row in rows if row["experimental"] == flag]:
+                report(title, chosen)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Fits whose answers are known, for verdict_calibration.py.
 
-The two sets share no structure. Each has experimental maps, and maps simulated from a chain and its
-surroundings at 4-20 Å with noise. Where a prediction or another conformation of a complex is at hand, its
+The sets share no structure. The first two have experimental maps, and all have
+maps simulated from a chain and its surroundings at 4-20 Å with noise. Where a prediction or another conformation of a complex is at hand, its
 chains are the search models; the others are bent by smooth waves. Half of the simulated trials fit a chain
 into a map that holds it, and the rest use an unrelated protein, a mirrored map or pure noise.
 """
@@ -52,6 +52,15 @@ SETS = {
         Complex("CMG", "5u8s.pdb", "5u8t.pdb"),
         Complex("Pol III", "5fkw.pdb", "5fkv.pdb"),
         Complex("V-ATPase", "5vox.pdb", "5voz.pdb"),
+    ],
+    "unseen": [
+        Complex("adenylate kinase", "../formats/1ake.pdb"),
+        Complex("rhodopsin", "../formats/3pqr.pdb"),
+        Complex("capsid", "../formats/1f2n.cif"),
+        Complex("mitoribosome", "../formats/6ydw_chainBj.cif"),
+        Complex("5KHE", "../formats/5khe.cif"),
+        Complex("armadillo", "../predictions/unc45_colabfold.pdb"),
+        Complex("armadillo", "../predictions/AF-Q99959-F1-model_v4.cif"),
     ],
 }
 KINDS = ("right", "unrelated", "right", "mirrored", "right", "noise")
@@ -109,8 +118,9 @@ def read_chains(data: Path, name: str) -> list[Chain]:
     structure.remove_empty_chains()
     chains = []
     for chain_name in dict.fromkeys(chain.name for chain in structure[0]):
-        alone = gemmi.Selection(f"/1/{chain_name}").copy_structure_selection(structure)
-        model = model_from_structure(alone, name=f"{name[:4]}_{chain_name}")
+        model = model_from_structure(
+            structure, chains=[chain_name], name=f"{Path(name).name[:4]}_{chain_name}"
+        )
         sites = enumerate(model.structure[0].all())
         alphas = {i: s.residue.name for i, s in sites if s.atom.name == "CA" and s.atom.element.name == "C"}
         chains.append(Chain(model, list(alphas.values()), np.array(list(alphas), int)))
@@ -170,9 +180,9 @@ def bent(chain: Chain, rng: np.random.Generator) -> Chain:
     return replace(chain, model=replace(chain.model, positions_xyz=positions_xyz + bend_xyz))
 
 
-def trials(data: Path, which: str, simulated: int) -> Iterator[Trial]:
+def trials(data: Path, which: str, simulated: int, seed: int) -> Iterator[Trial]:
     """Those on experimental maps, then `simulated` others."""
-    complexes, rng = SETS[which], np.random.default_rng(zlib.crc32(which.encode()))
+    complexes, rng = SETS[which], np.random.default_rng([zlib.crc32(which.encode()), seed])
 
     def pick(options: list | tuple) -> object:
         return options[rng.integers(len(options))]

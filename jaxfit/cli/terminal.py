@@ -79,7 +79,7 @@ class TerminalMonitor(Monitor):
         if state:
             self.say("Resuming from the state that an earlier run saved.")
         elif self._found_state and not any(message.startswith("Resuming") for message in self._said):
-            self.say("The saved state is from other inputs or settings: starting afresh.")
+            self.say("The saved state is from other inputs or settings, or another version: starting afresh.")
         return state
 
     def offer(self, key: Callable[[], str], state: State) -> None:

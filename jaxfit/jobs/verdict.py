@@ -26,10 +26,11 @@ class Ranking(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """Five measures of each pose; docs/verdicts.md explains them."""
+    """The measures of each pose; docs/verdicts.md explains them."""
 
     z_scores: Any
     leads: Any
+    relative_leads: Any  # over the z-score, so the background's uncertain spread cancels
     significances: Any  # over what a wrong model reaches
     shares_of_best: Any  # how well its best part fits, over how well that of the first pose does
     supported: Any  # the share of residues
@@ -45,19 +46,22 @@ class Evidence(NamedTuple):
         ).tolist()
 
 
-# The limits were chosen on the calibration set of experiments/verdict_calibration.py.
-ABOVE_CHANCE, MOSTLY, LEAST_Z = 1.05, 0.5, 4.0
-AS_THE_BEST = 0.85  # a bent copy still has a part that fits this well, and the site of a look-alike has not
-CONFIDENT = (
-    Evidence(z_scores=5, leads=2, significances=ABOVE_CHANCE, shares_of_best=AS_THE_BEST, supported=MOSTLY),
-    Evidence(z_scores=5, leads=3, significances=0.8, shares_of_best=AS_THE_BEST, supported=MOSTLY),
+# docs/verdicts.md says how the limits were chosen. Each verdict can be reached in several ways.
+ABOVE_CHANCE, MOSTLY, LEAST_Z, ANY = 1.05, 0.5, 4.0, -np.inf
+AS_THE_BEST = 0.88  # a bent copy still has a part that fits this well, and the site of a look-alike has not
+_CLEAR = Evidence(
+    z_scores=5, leads=2, relative_leads=0.2, significances=0.6, shares_of_best=AS_THE_BEST, supported=MOSTLY
 )
-STANDS_OUT = tuple(least._replace(supported=0) for least in CONFIDENT)
+CONFIDENT = (_CLEAR, _CLEAR._replace(leads=1.5, relative_leads=0.25))
+# All that a hinged model can reach in its true place. Without support, only a pose above chance counts.
+STANDS_OUT = (*CONFIDENT, _CLEAR._replace(significances=ABOVE_CHANCE, supported=0.3))
 # Any bundle of helices matches part of another, so without a lead or support a pose must be far above chance.
 AMBIGUOUS = (
-    Evidence(LEAST_Z, leads=-np.inf, significances=1.75, shares_of_best=0, supported=0),
-    Evidence(LEAST_Z, leads=1, significances=ABOVE_CHANCE, shares_of_best=0, supported=0.3),
-    Evidence(LEAST_Z, leads=3, significances=0.8, shares_of_best=0, supported=MOSTLY),
+    *(least._replace(shares_of_best=ANY) for least in CONFIDENT),
+    Evidence(
+        LEAST_Z, leads=1, relative_leads=ANY, significances=ABOVE_CHANCE, shares_of_best=ANY, supported=0.3
+    ),
+    Evidence(LEAST_Z, leads=ANY, relative_leads=ANY, significances=1.75, shares_of_best=ANY, supported=ANY),
 )
 # The best wrong pose of a search reaches a Fisher's z of about this + that × ln(samples), on the same set.
 CHANCE_OFFSET, CHANCE_SLOPE = 1.8, 0.72
@@ -93,7 +97,10 @@ def significances(support: Support, mass: float, resolution: float) -> np.ndarra
 def weigh_evidence(ranking: Ranking, support: Support, mass: float, resolution: float) -> Evidence:
     shares_of_best = support.well_fitting / max(support.well_fitting[0], 1e-6)
     over_chance = significances(support, mass, resolution)
-    return Evidence(ranking.z_scores, ranking.leads, over_chance, shares_of_best, support.shares)
+    relative_leads = ranking.leads / np.maximum(ranking.z_scores, 1)
+    return Evidence(
+        ranking.z_scores, ranking.leads, relative_leads, over_chance, shares_of_best, support.shares
+    )
 
 
 def rank_solutions(

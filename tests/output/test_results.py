@@ -82,7 +82,7 @@ def test_an_assembly_gets_the_files_of_its_validation(tmp_path):
         type(numbers[key]) in (int, float) and numbers[key] == stored.validation[key] for key in NUMBERS
     )
     residues = table(tmp_path / "residues.csv")
-    assert list(residues[0]) == ["chain", "number", "name", "cc", "q_score", "supported"]
+    assert list(residues[0]) == ["chain", "number", "name", "cc", "q_score"]
     assert [row["chain"] for row in residues[::100]] == [row["chains"] for row in stored.rows[:2]]
     assert [row["supported"] for row in residues[149:151]] == ["1", "0"]
     assert table(tmp_path / "blobs.csv") == []

@@ -1,7 +1,7 @@
 """The saved state of searches and of a screen that were interrupted under the release.
 
-A state file's name, and the names of the models in a screen's state, are digests of float arrays, whose last
-bits differ between machines. So most tests give the released state the names that a run has here and now.
+A state file's name is a digest of float arrays, whose last bits differ between machines.
+So most tests give the released state the names that a run has here and now.
 """
 
 from pathlib import Path
@@ -21,6 +21,7 @@ TOLERANCES = {"score": 2e-3, "share_inside": 0.02}
 TOLERANCES |= dict.fromkeys(["merit", "z_score", "x", "y", "z", "tx", "ty", "tz"], 0.3)
 TOLERANCES |= {f"r{row}{column}": 0.03 for row in "123" for column in "123"}
 FINDINGS = {"lowrank": "winners", "fft": "scores", "screen": "rows"}
+SEARCHES = ["lowrank", "fft"]  # the rows of a screen hold verdicts, which are now reached by other rules
 
 
 def arrays(path):
@@ -34,12 +35,13 @@ def released_file(name):
 
 
 def plant(name, folder):
-    """Leave the released state in a folder, as if the release had been interrupted on this machine."""
-    path, released = interrupt(INTERRUPTED[name], folder), released_file(name)
-    if name == "screen":
-        np.savez(path, **arrays(released) | {"bodies": arrays(path)["bodies"]})
-    else:
-        path.write_bytes(released.read_bytes())
+    """Leave the released state in a folder, as if the release had been interrupted on this machine.
+
+    For a screen, it is the state of today.
+    """
+    path = interrupt(INTERRUPTED[name], folder)
+    if name in SEARCHES:
+        path.write_bytes(released_file(name).read_bytes())
     return path
 
 
@@ -75,7 +77,7 @@ def agree(*folders):
     )
 
 
-@pytest.mark.parametrize("name", INTERRUPTED)
+@pytest.mark.parametrize("name", SEARCHES)
 def test_released_state_is_found_under_its_own_name(name, monkeypatch, capsys):
     """The names must not follow a module that has moved, or a setting that was added."""
     if Path("interrupted/arithmetic.txt").read_text() != arithmetic():
@@ -124,3 +126,13 @@ def test_released_state_that_does_not_apply_is_set_aside(name, cause, capsys):
     assert RESUMED not in said
     finish(words, "fresh", capsys)
     assert agree("out", "fresh")
+
+
+@pytest.mark.slow
+def test_a_released_screen_is_set_aside_since_its_verdicts_lack_support(capsys):
+    spoil("screen", released_file("screen"))
+    said = finish(INTERRUPTED["screen"], "interrupted/screen", capsys)
+    assert SET_ASIDE in said
+    assert RESUMED not in said
+    finish(INTERRUPTED["screen"], "fresh", capsys)
+    assert agree("interrupted/screen", "fresh")
