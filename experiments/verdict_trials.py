@@ -1,7 +1,7 @@
 """Fits whose answers are known, for verdict_calibration.py.
 
-The sets share no structure. The first two have experimental maps, and all have
-maps simulated from a chain and its surroundings at 4-20 Å with noise. Where a prediction or another conformation of a complex is at hand, its
+The sets share no structure. Two have experimental maps, and all have maps simulated from a chain and its
+surroundings at 4-20 Å with noise. Where a prediction or another conformation of a complex is at hand, its
 chains are the search models; the others are bent by smooth waves. Half of the simulated trials fit a chain
 into a map that holds it, and the rest use an unrelated protein, a mirrored map or pure noise.
 """

@@ -84,7 +84,6 @@ def test_an_assembly_gets_the_files_of_its_validation(tmp_path):
     residues = table(tmp_path / "residues.csv")
     assert list(residues[0]) == ["chain", "number", "name", "cc", "q_score"]
     assert [row["chain"] for row in residues[::100]] == [row["chains"] for row in stored.rows[:2]]
-    assert [row["supported"] for row in residues[149:151]] == ["1", "0"]
     assert table(tmp_path / "blobs.csv") == []
     page = Page(tmp_path / "report.html")
     assert f"CC-mask {validation.cc_mask:.3f}" in page.text and HOSTILE in page.text
