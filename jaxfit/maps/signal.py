@@ -15,7 +15,7 @@ averaged locally in Fourier space, so the gain depends on direction too.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -35,6 +35,7 @@ WILSON_CYCLES_PER_A = 0.11  # above this a protein's spectrum is flat; below, it
 LEAST_SIGNAL = 1e-3  # of the power; so that a map of pure noise is still a map
 LEAST_SOLVENT = 0.05  # of the molecule's volume; in less, the noise is not measured
 DIRECTION_SIGMA = 0.1  # of the local average; a cone of missing views is several times as wide
+LEAST_TERMS = 500  # independent ones in that average, which a small molecule has only in a wider one
 
 
 def weigh_by_signal(
@@ -61,8 +62,9 @@ def weigh_by_signal(
         both, noise = space.power(a + b, molecule), space.power(a - b, molecule)
         # Relative to their shells, since an average over a steep fall would be all of its upper end.
         level = space.spread(space.shell_means(both))
-        noise_shares = space.local_means(noise / level) / space.local_means(both / level)
-        gain /= np.sqrt(space.local_means(total / space.spread(total_by_shell)))
+        local_means = partial(space.local_means, volume=molecule.sum() * density.voxel_size**3)
+        noise_shares = local_means(noise / level) / local_means(both / level)
+        gain /= np.sqrt(local_means(total / space.spread(total_by_shell)))
         gain *= np.sqrt(np.clip(1 - noise_shares, LEAST_SIGNAL, 1))
     elif solvent.sum() > LEAST_SOLVENT * molecule.sum():
         noise_shares = space.shell_means(space.power(density.values_zyx, solvent)) / total_by_shell
@@ -115,11 +117,15 @@ class _FourierSpace:
     def spread(self, by_shell: np.ndarray) -> np.ndarray:
         return np.interp(self.cycles, SHELL_WIDTH * np.arange(len(by_shell)), by_shell)
 
-    def local_means(self, terms: np.ndarray) -> np.ndarray:
-        """A Gaussian blur of the terms, which is a Gaussian window on their transform."""
+    def local_means(self, terms: np.ndarray, volume: float) -> np.ndarray:
+        """A Gaussian blur of the terms, which is a Gaussian window on their transform.
+
+        The terms of a molecule of `volume` Å³ are independent only 1 / ∛volume apart.
+        """
+        sigma = max(DIRECTION_SIGMA, self.resolution * np.cbrt(LEAST_TERMS / volume) / np.sqrt(4 * np.pi))
         lags = np.fft.irfftn(terms, self.shape_zyx, (0, 1, 2))
         for axis, size in enumerate(self.shape_zyx):
             lengths = np.fft.fftfreq(size, 1 / size) * self.voxel_size / self.resolution
-            window = np.exp(-2 * (np.pi * DIRECTION_SIGMA * lengths) ** 2)
+            window = np.exp(-2 * (np.pi * sigma * lengths) ** 2)
             lags *= np.expand_dims(window, [other for other in range(3) if other != axis])
         return np.maximum(np.fft.rfftn(lags).real, 1e-6)

@@ -36,7 +36,7 @@ def ask(data_dir, *words):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def test_at_least_75_of_83_chains_and_closer_than_powerfit(data_dir, tmp_path):
+def test_at_least_76_of_83_chains_and_closer_than_powerfit(data_dir, tmp_path):
     recovered = {}
     for name, peer_rmsd in POWERFIT_RMSD.items():
         case = ask(data_dir, "prepare", name, tmp_path / name)
@@ -59,7 +59,7 @@ def test_at_least_75_of_83_chains_and_closer_than_powerfit(data_dir, tmp_path):
         verdict = ask(data_dir, "judge", name, *out.glob("fit_*.pdb"))
         recovered[name] = verdict["recovered"]
         assert peer_rmsd is None or verdict["mean_rmsd"] < peer_rmsd, (name, verdict)
-    assert sum(recovered.values()) >= 75, recovered
+    assert sum(recovered.values()) >= 76, recovered
 
 
 def test_groel_and_groes_assemble(data_dir, tmp_path):
@@ -74,6 +74,7 @@ def test_a_predicted_monomer_finds_all_four_sites_of_its_tetramer(data_dir):
     result = jaxfit.fit(
         data_dir / "maps/emd_6824.map.gz", data_dir / "models/af_q99j21.pdb.gz", 5.8, solutions=4
     )
+    assert [solution.verdict for solution in result.solutions] == ["confident"] * 4
     first, *others = (solution.rotation for solution in result.solutions)
     angles = [np.degrees(np.arccos(np.clip((np.trace(first.T @ other) - 1) / 2, -1, 1))) for other in others]
     np.testing.assert_allclose(sorted(angles), [90, 90, 180], atol=3)

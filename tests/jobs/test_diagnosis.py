@@ -1,0 +1,88 @@
+from dataclasses import replace
+
+import numpy as np
+import planted
+import pytest
+
+import jaxfit
+from jaxfit.cli import main
+from jaxfit.jobs.voxel_size import refine_voxel_size
+from jaxfit.maps.envelope import make_target
+from jaxfit.models.residues import body_of_atoms
+
+QUICK = {"candidates": 32}
+
+
+def misread(density, factor, about_xyz):
+    """With a wrong voxel size in its header, but the same place at `about_xyz`."""
+    origin_xyz = about_xyz + factor * (density.origin_xyz - about_xyz)
+    return replace(density, voxel_size=factor * density.voxel_size, origin_xyz=tuple(origin_xyz))
+
+
+def run(job, density, **options):
+    model = {"fit": planted.model(), "assemble": [(planted.model(), 2)], "screen": [planted.model()]}[job]
+    return getattr(jaxfit, job)(density, model, planted.RESOLUTION, **QUICK, **options)
+
+
+@pytest.mark.parametrize("factor", [0.97, 1.0, 1.03])
+@pytest.mark.parametrize("stated", [3.5, 4.0, 5.0])
+def test_the_voxel_size_is_found_even_if_the_blur_is_misjudged(factor, stated):
+    model = planted.model()
+    density = misread(jaxfit.simulate(model, 4.0, voxel_size=1.1), factor, model.positions_xyz.mean(0))
+    body = body_of_atoms(model)
+    found = refine_voxel_size(make_target(density, stated), body, body.input_pose())
+    assert found.value == pytest.approx(1.1, rel=0.003)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["fit", "assemble", "screen"])
+def test_a_wrong_voxel_size_is_named_with_its_remedy(job):
+    with pytest.warns(jaxfit.InputWarning, match=r"add --voxel-size 2\.(4[89]|5[01]?)"):
+        result = run(job, misread(planted.density(noise=0.005), 1.04, np.zeros(3)))
+    assert result.details["refined_voxel_size"]["value"] == pytest.approx(planted.VOXEL, rel=0.008)
+
+
+@pytest.mark.slow
+def test_a_validation_reports_the_refined_voxel_size():
+    model = planted.model()
+    density = misread(jaxfit.simulate(model, 4.0, voxel_size=1.1), 1.03, model.positions_xyz.mean(0) + 40)
+    with pytest.warns(jaxfit.InputWarning, match="--voxel-size"):
+        assert jaxfit.validate(density, model, 4.0).validation.voxel_size == pytest.approx(1.1, rel=0.003)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("job", ["fit", "assemble", "screen"])
+def test_the_other_hand_is_tried_when_nothing_is_confident(job):
+    density = planted.density()
+    with pytest.warns(jaxfit.InputWarning, match="the other hand fits far better"):
+        result = run(job, replace(density, values_zyx=density.values_zyx[::-1].copy()))
+    assert result.details["other_hand"][0]["verdict"] == "confident"
+
+
+@pytest.mark.slow
+def test_a_right_map_gets_no_warning_and_a_wrong_model_no_talk_of_the_hand():
+    result = run("fit", planted.density())
+    assert result.warnings == () and "other_hand" not in result.details
+    wrong = jaxfit.fit(planted.density(), planted.model(2), planted.RESOLUTION, **QUICK)
+    assert wrong.warnings == () and not wrong.details["other_hand"][0]["far_better"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resolution", ["10", "auto"])
+def test_a_lost_voxel_size_is_named(resolution, tmp_path, capsys):
+    map_path, model_path = map(str, planted.write_inputs(tmp_path))
+    jaxfit.write_map(replace(planted.density(), voxel_size=1.0), map_path)
+    assert (
+        main(["fit", map_path, resolution, model_path, "--candidates=32", "-d", str(tmp_path / "out")]) == 0
+    )
+    assert "voxel size of 1 Å" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_map_decides_the_copies_and_a_missing_body_gets_a_reason():
+    models = [(planted.model(), "auto"), (planted.model(2), "auto")]
+    *copies, missing = jaxfit.assemble(planted.density(), models, "auto", **QUICK).bodies
+    assert [(body.copy, body.reason, body.solution.supported) for body in copies] == [(1, "", 1), (2, "", 1)]
+    assert max(planted.errors([body.solution.move(body.model.positions_xyz) for body in copies])) < 0.6
+    assert missing.solution is None and "no better than a wrong model" in missing.reason
+    assert missing.rejected.verdict == "unreliable"
