@@ -178,5 +178,5 @@ def _doubt(found: Fit, index: int, verdict: str, *, is_outside: bool) -> str:
     if verdict == "unreliable":
         return "it fits no better than a wrong model would"
     if found.evidence.leads[index] < LEAST_LEAD:
-        return "other poses fit about as well"
+        return "it has rivals that fit about as well"
     return "it lies mostly outside density" if is_outside and verdict != "confident" else ""
