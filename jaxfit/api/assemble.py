@@ -76,8 +76,7 @@ def assemble(
     assembly = assemble_in(scene)
     if surest := _surest(assembly, atoms, bodies):
         _, body, move = surest[0]
-        placed_xyz = body.pose_of(move.rotation, move.translation_xyz).place(body.points_xyz)[0]
-        if corrected := scene.corrected_by(placed_xyz, body.masses):
+        if corrected := scene.corrected_by(body, body.pose_of(move.rotation, move.translation_xyz)):
             scene, assembly = corrected, assemble_in(corrected)
             surest = _surest(assembly, atoms, bodies)
 

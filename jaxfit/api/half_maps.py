@@ -7,10 +7,13 @@ import numpy as np
 
 from jaxfit.api.inputs import MapSource, load_map
 from jaxfit.errors import InputError
+from jaxfit.maps.filters import resample
+from jaxfit.maps.target import Target
 from jaxfit.ops.density_map import DensityMap
 
 GRID_TOLERANCE_VOXELS = 0.1  # at either end of the box; headers round the cell and the origin
 SAME_MAP_CORRELATION = 1 - 1e-6  # what rounding leaves of a copy, even a rescaled one
+SAME_MOLECULE_CORRELATION = 0.5  # the map's own halves give over 0.9, unless most of it was masked away
 
 
 def load_half_maps(sources: Sequence[MapSource], density: DensityMap) -> tuple[DensityMap, DensityMap]:
@@ -24,12 +27,32 @@ def load_half_maps(sources: Sequence[MapSource], density: DensityMap) -> tuple[D
                 f"the half map {half.name} ({_grid(half)}) is not on the grid of {density.name} "
                 f"({_grid(density)}); give the half maps of this reconstruction"
             )
+        if _are_copies(half.values_zyx, density.values_zyx):
+            raise InputError(
+                f"the half map {half.name} is {density.name} itself; give the two independent halves"
+            )
     if _are_copies(first.values_zyx, second.values_zyx):
         raise InputError(
             f"the half maps {first.name} and {second.name} hold the same density; "
             "give the two independent halves"
         )
     return first, second
+
+
+def require_same_molecule(halves: Sequence[DensityMap], target: Target) -> None:
+    """Compared blurred, and round the molecule, so that neither noise nor sharpening nor a mask matters."""
+    voxel_size = target.envelope.voxel_size
+    whole, first, second = (
+        resample(one, voxel_size, sigma=voxel_size, box_zyx=target.box_zyx).values_zyx.ravel()
+        for one in (target.density, *halves)
+    )
+    with np.errstate(invalid="ignore", divide="ignore"):  # a part of a map may be flat
+        correlation = np.corrcoef(whole, first + second)[0, 1]
+    if not correlation > SAME_MOLECULE_CORRELATION:
+        raise InputError(
+            f"the half maps {halves[0].name} and {halves[1].name} do not show the molecule of "
+            f"{target.density.name} ({correlation:.0%} correlation); give the halves of this reconstruction"
+        )
 
 
 def _same_grid(half: DensityMap, density: DensityMap) -> bool:

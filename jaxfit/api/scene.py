@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from jaxfit.api.half_maps import load_half_maps
+from jaxfit.api.half_maps import load_half_maps, require_same_molecule
 from jaxfit.api.inputs import MapSource, ModelSource, load_map, load_model, require_inside
 from jaxfit.errors import InputError
 from jaxfit.io.maps import read_mask
@@ -20,7 +20,9 @@ from jaxfit.maps.resolution import (
     target_resolution,
 )
 from jaxfit.maps.target import Target
+from jaxfit.models.body import Body
 from jaxfit.models.model import AtomicModel
+from jaxfit.models.poses import Poses
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.settings import require_positive
 
@@ -39,12 +41,12 @@ class Scene:
     resolution_from: Literal["user", "half maps", "map", "map and fit"]
     measured_resolution: float  # Å; from the half maps, or else from the map alone
 
-    def corrected_by(self, positions_xyz: np.ndarray, masses: np.ndarray) -> "Scene | None":
-        """The scene at the resolution that placed atoms show, if the map alone gave quite another."""
+    def corrected_by(self, body: Body, pose: Poses) -> "Scene | None":
+        """The scene at the resolution that a placed model shows, if the map alone gave quite another."""
         whole = self.whole
-        if self.resolution_from != "map":
+        if self.resolution_from != "map" or body.own_density is not None:
             return None
-        fitted = fitted_resolution(whole, positions_xyz, masses)
+        fitted = fitted_resolution(whole, pose.place(body.points_xyz)[0], body.masses)
         resolution = _usable(corrected_resolution(whole.resolution, fitted), whole.density)
         if 1 / WORTH_REPEATING < resolution / whole.resolution < WORTH_REPEATING:
             return None
@@ -67,6 +69,8 @@ def load_scene(
     warnings += tuple(note for other in (region, *(halves or ())) if other for note in other.warnings)
 
     whole = make_target(density, stated or 2 * density.voxel_size, mask=region)
+    if halves:
+        require_same_molecule(halves, whole)
     measured = _usable(half_map_resolution(*halves, whole) if halves else target_resolution(whole), density)
     if stated is None:
         whole = make_target(density, measured, mask=region)

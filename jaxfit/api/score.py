@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxfit.api.common import announce, load_pair, make_settings
+from jaxfit.api.common import announce, load_pair, make_settings, score_in_scene
 from jaxfit.api.inputs import MapSource, ModelSource, require_inside
 from jaxfit.api.scene import Resolution
+from jaxfit.jobs.diagnosis import Placed, check_voxel_size, is_in_place
 from jaxfit.jobs.results import PoseScore
-from jaxfit.jobs.score import score_in_place
 from jaxfit.ops.arrays import Triple
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.scores import Score
@@ -60,8 +60,10 @@ def score(
     )
     if not isinstance(thing, DensityMap):
         announce(monitor, require_inside(thing, scene.whole.density))
-        scene = scene.corrected_by(thing.positions_xyz, thing.masses) or scene
-    return score_in_place(scene.target, scene.whole, body, chosen)
+    scene, pose = score_in_scene(scene, body, chosen)
+    if method != "none" and is_in_place(pose):
+        announce(monitor, check_voxel_size(scene.target, [Placed(thing.name, body, pose)]).warnings)
+    return pose
 
 
 @jax.tree_util.register_dataclass

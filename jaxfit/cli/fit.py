@@ -37,8 +37,9 @@ def run(args: argparse.Namespace) -> None:
     if args.hand == "both":
         scores = result.details["best_score_by_hand"]
         remark = ": the fits lie in map_flipped.mrc" if result.hand == "mirrored" else ""
+        outcome = "scores higher, but neither fits" if result.solutions[0].verdict == "unreliable" else "wins"
         print(
-            f"The {result.hand} hand wins "
+            f"The {result.hand} hand {outcome} "
             f"(given {scores['given']:.3f}, mirrored {scores['mirrored']:.3f}){remark}."
         )
     if len(result.solutions) < args.solutions:

@@ -86,6 +86,7 @@ def _finish_pose(args: argparse.Namespace, model: "AtomicModel", found: "PoseSco
     """Print the score, and write the refined model if a file is named for it."""
     from jaxfit.api.common import make_settings
     from jaxfit.cli.terminal import print_ranges
+    from jaxfit.jobs.verdict import ABOVE_CHANCE
     from jaxfit.models.writing import write_model
 
     if args.move:
@@ -96,5 +97,9 @@ def _finish_pose(args: argparse.Namespace, model: "AtomicModel", found: "PoseSco
         elif args.directory is None:
             print("Add -o FILE to keep the refined model.")
     name = make_settings(options.settings_from(args), args.half_maps).score
-    print_ranges(model.name, found.supported, found.unsupported)
+    if found.significance < ABOVE_CHANCE:
+        remedy = "jaxfit fit" if args.move else "--refine, or jaxfit fit,"
+        print(f"A wrong model can fit this map as well as this pose does; {remedy} may find a better one.")
+    else:
+        print_ranges(model.name, found.supported, found.unsupported)
     print(f"score {found.score:.4f} ({name}), {found.share_inside:.0%} of the atoms inside density")

@@ -125,8 +125,7 @@ def print_unsupported(named: Iterable[tuple[str, Solution | None]]) -> None:
 
 def print_ranges(name: str, supported: float, unsupported: str) -> None:
     """Say what is unsupported, if that is as much as a domain."""
-    lengths = range_lengths(unsupported)
-    if (sum(lengths) if supported < MERE_LOOPS else max(lengths, default=0)) >= SMALLEST_DOMAIN:
+    if unsupported and (supported < MERE_LOOPS or max(range_lengths(unsupported)) >= SMALLEST_DOMAIN):
         ranges = textwrap.shorten(unsupported, 120, placeholder=" ...", break_on_hyphens=False)
         print(f"Unsupported by the map, {1 - supported:.0%} of {name}: {ranges}")
         print("If a domain has moved, assemble the domains as separate bodies, or see jaxfit build.")

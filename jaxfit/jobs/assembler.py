@@ -123,7 +123,7 @@ class Assembler:
         is_outside = shares_in_density(self.target, body, found.poses) < IN_DENSITY * usual
         candidates, self.refusals[model] = [], []
         for index, verdict in enumerate(found.evidence.verdicts()):
-            mates = self._with_mates(body, found.poses.take([index]))
+            mates = self._with_mates(model, found.poses.take([index]))
             candidate = Candidate(
                 model,
                 body,
@@ -162,15 +162,21 @@ class Assembler:
             return "it clashes with the fixed model"
         return "it clashes with a placed body" if any(clash(candidate, c) for c in self.placed) else ""
 
-    def _with_mates(self, body: Body, pose: Poses) -> Poses | None:
-        """The pose and its symmetry mates; None if they run into each other."""
+    def _with_mates(self, model: int, pose: Poses) -> Poses | None:
+        """The pose and those of its symmetry mates not yet built; None if they run into each other."""
         if self.symmetry is None:
             return pose
-        orbit = self.symmetry.orbit(pose)
+        body, orbit = self.bodies[model], self.symmetry.orbit(pose)
         shares = np.tril(overlap_shares(body, orbit, body, orbit), -1)
         # A symmetric body on the axis is its own mate.
         separate = np.flatnonzero(shares.max(1) < SAME_SHAPE**2 * share_within(body, body.landmarks_xyz))
-        return None if (shares[np.ix_(separate, separate)] > CLASH).any() else orbit.take(separate)
+        if (shares[np.ix_(separate, separate)] > CLASH).any():
+            return None
+        built = self.fixed + [c for c in self.placed if c.model == model]
+        mates = separate[1:]
+        for other in built:
+            mates = mates[overlap_shares(body, orbit.take(mates), other.body, other.poses).max(1) <= CLASH]
+        return orbit.take([0, *mates])
 
 
 def _doubt(found: Fit, index: int, verdict: str, *, is_outside: bool) -> str:

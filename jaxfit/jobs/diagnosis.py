@@ -8,8 +8,7 @@ import numpy as np
 from jaxfit.jobs.fit import fit_body
 from jaxfit.jobs.results import PoseScore, Solution
 from jaxfit.jobs.score import score_in_place
-from jaxfit.jobs.support import measure_support
-from jaxfit.jobs.verdict import ABOVE_CHANCE, MOSTLY, significances
+from jaxfit.jobs.verdict import ABOVE_CHANCE, MOSTLY
 from jaxfit.jobs.voxel_size import VoxelSize, refine_voxel_size
 from jaxfit.maps.mass import molecule_mass
 from jaxfit.maps.target import Target
@@ -64,11 +63,12 @@ def check_pose(target: Target, name: str, body: Body) -> Diagnosis:
     A wrong voxel size also shifts the molecule, so the body is first drawn to the nearest maximum.
     """
     nearest = score_in_place(target, target, body, Settings())
-    support = measure_support(target, body, body.pose_of(nearest.rotation, nearest.translation_xyz))
-    significance = significances(support, body.masses.sum(), target.resolution)[0]
-    if significance < ABOVE_CHANCE or support.shares[0] < MOSTLY:
-        return Diagnosis({})
-    return check_voxel_size(target, [Placed(name, body, nearest)])
+    return check_voxel_size(target, [Placed(name, body, nearest)]) if is_in_place(nearest) else Diagnosis({})
+
+
+def is_in_place(pose: PoseScore) -> bool:
+    """As near to `confident` as can be told without a search."""
+    return pose.significance >= ABOVE_CHANCE and pose.supported >= MOSTLY
 
 
 def explain_failure(
@@ -77,7 +77,7 @@ def explain_failure(
     """When none of the named bodies is confident. `to_beat` is the highest significance that they reached."""
     with monitor.stage("diagnose"):
         hand = _check_hand(target, bodies, to_beat, monitor) if hand_is_open else Diagnosis({})
-        return hand._replace(warnings=hand.warnings or _check_mass(target, bodies))
+        return hand._replace(warnings=hand.warnings or _check_size(target, bodies, to_beat))
 
 
 def _check_hand(target: Target, bodies: dict[str, Body], to_beat: float, monitor: Monitor) -> Diagnosis:
@@ -98,8 +98,13 @@ def _check_hand(target: Target, bodies: dict[str, Body], to_beat: float, monitor
     return Diagnosis({"other_hand": tried})
 
 
-def _check_mass(target: Target, bodies: dict[str, Body]) -> tuple[str, ...]:
-    """A molecule that is too small for every model may have lost its voxel size."""
+def _check_size(target: Target, bodies: dict[str, Body], significance: float) -> tuple[str, ...]:
+    """A map may have lost its voxel size if that is exactly 1, or its molecule too small for any model."""
+    if significance < ABOVE_CHANCE and target.density.voxel_size == 1:
+        return (
+            f"nothing fits, and the voxel size of 1 Å in {target.density.name} is what programs write when "
+            "they do not know it; if it is wrong, add --voxel-size",
+        )
     name = min(bodies, key=lambda name: bodies[name].masses.sum())
     mass, held = bodies[name].masses.sum(), molecule_mass(target)
     if target.mask is not None or mass < OVERWEIGHT * held:

@@ -108,7 +108,12 @@ def fit_body(
     `effort` scales what those may cost; at 0 there are none.
     """
     monitor = monitor or Monitor()
-    found = last = _fit_with(target, body, make_plan(target, body, settings), settings, monitor)
+    first = _fit_with(target, body, make_plan(target, body, settings), settings, monitor)
+    return _look_closer(first, settings, monitor, effort=effort)
+
+
+def _look_closer(first: Fit, settings: Settings, monitor: Monitor, *, effort: float) -> Fit:
+    target, body, found, last = first.target, first.search.body, first, first
     for sharpening in SHARPENINGS if effort and not settings.dense else ():
         cost = engines.cost(last.search.engine, last.search.problem, len(last.search.rotations))
         if last.stands_out and last.was_foreseen():
@@ -125,10 +130,14 @@ def fit_body(
 
 
 def fit_each_hand(target: Target, body: Body, settings: Settings, monitor: Monitor) -> dict[str, Fit]:
-    fits = {"given": fit_body(target, body, settings, monitor, effort=float(settings.hand == "given"))}
-    if settings.hand == "both":
-        fits["mirrored"] = fit_body(target.mirrored(), body, settings, monitor, effort=0)
-    return fits
+    if settings.hand == "given":
+        return {"given": fit_body(target, body, settings, monitor)}
+    hands = {"given": target, "mirrored": target.mirrored()}
+    fits = {name: fit_body(hand, body, settings, monitor, effort=0) for name, hand in hands.items()}
+    if settings.dense or any(found.stands_out for found in fits.values()):
+        return fits
+    # Both hands get the finer searches, or the scores could not be compared.
+    return {name: _look_closer(found, settings, monitor, effort=1.0) for name, found in fits.items()}
 
 
 def _fit_with(target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor) -> Fit:

@@ -50,6 +50,7 @@ class PoseScore:
     share_inside: float
     supported: float = math.nan  # as in a `Solution`
     unsupported: str = ""
+    significance: float = math.nan  # 1 is what a wrong model reaches at best; see docs/verdicts.md
     resolution: float = math.nan  # Å, as given or as measured
 
 

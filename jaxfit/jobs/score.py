@@ -6,7 +6,7 @@ import numpy as np
 from jaxfit.jobs.plan import make_plan
 from jaxfit.jobs.results import PoseScore
 from jaxfit.jobs.support import measure_support
-from jaxfit.jobs.verdict import shares_in_density
+from jaxfit.jobs.verdict import shares_in_density, significances
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.models.poses import join_poses
@@ -34,7 +34,14 @@ def score_in_place(target: Target, whole: Target, body: Body, settings: Settings
     share = shares_in_density(whole, body, end)[0]
     support = measure_support(target, body, end)
     scores = float(end.scores[0]), float(start.scores[0])
-    supported = float(support.shares[0]), support.unsupported_ranges(body)[0]
     return PoseScore(
-        *scores, rotation, translation_xyz, float(moved), float(share), *supported, target.resolution
+        *scores,
+        rotation,
+        translation_xyz,
+        rmsd_moved=float(moved),
+        share_inside=float(share),
+        supported=float(support.shares[0]),
+        unsupported=support.unsupported_ranges(body)[0],
+        significance=float(significances(support, body.masses.sum(), target.resolution)[0]),
+        resolution=target.resolution,
     )

@@ -9,6 +9,7 @@ from jaxfit.errors import InputError
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.hot_voxels import without_hot_voxels
 from jaxfit.maps.outline import Levels, is_clear_of_noise, outline, two_levels
+from jaxfit.maps.outshone import find_outshone
 from jaxfit.maps.regions import cropped
 from jaxfit.maps.spots import Spot, find_spots, without_spots
 from jaxfit.maps.survey import FAINTEST, Survey, survey, with_level_padding
@@ -112,6 +113,12 @@ def _mend(density: DensityMap, resolution: float) -> _Mended:
         seen = survey(levelled, blurred_to)
     warnings = [_spot_warning(density.name, spot) for spot in spots]
     warnings += [_hot_voxel_warning(density.name, hot_xyz)] if len(hot_xyz) else []
+    if outshone := find_outshone(cropped(levelled, seen.corners_xyz), seen.background, blurred_to):
+        warnings.append(
+            f"{density.name} has an object at {_place(outshone.bright_xyz)} Å that is "
+            f"{outshone.ratio:.0f} times as bright as the one at {_place(outshone.faint_xyz)} Å; "
+            "if it is no part of the molecule, leave it out with --mask"
+        )
     return _Mended(mended, levelled, seen, tuple(warnings))
 
 

@@ -11,7 +11,7 @@ class Residues(NamedTuple):
 
     centres_xyz: np.ndarray  # of mass, in the body's frame
     chains: np.ndarray  # their names
-    numbers: np.ndarray
+    numbers: np.ndarray  # as text, with any insertion code
 
     def runs(self, chosen: np.ndarray) -> list[np.ndarray]:
         """The indices of the chosen residues, split wherever another residue or a new chain comes between."""
@@ -29,6 +29,6 @@ class Residues(NamedTuple):
 
 
 def range_lengths(text: str) -> list[int]:
-    """How many residues each of `Residues.ranges` holds, were they numbered without gaps."""
-    ends = re.findall(r":(-?\d+)(?:-(-?\d+))?(?: |$)", text)
+    """How many residues each of `Residues.ranges` holds, were they numbered without gaps or insertions."""
+    ends = re.findall(r":(-?\d+)[A-Za-z]?(?:-(-?\d+)[A-Za-z]?)?(?: |$)", text)
     return [abs(int(last or first) - int(first)) + 1 for first, last in ends]

@@ -9,6 +9,7 @@ from jaxfit.api.common import make_settings
 from jaxfit.api.scene import load_scene
 from jaxfit.cli import main, make_parser
 from jaxfit.cli.options import settings_from
+from jaxfit.models.residues import body_of_atoms
 
 
 def test_auto_measures_the_resolution_and_a_right_one_draws_no_warning():
@@ -26,10 +27,10 @@ def test_a_contradicted_resolution_is_used_with_a_warning(stated):
 
 
 def test_placed_atoms_correct_an_estimate_but_not_what_the_user_said():
-    placed_xyz, masses = planted.placed(planted.model(), 0), planted.model().masses
+    body = body_of_atoms(replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0)))
     too_coarse = load_scene(planted.density(), 16.0)
-    assert too_coarse.corrected_by(placed_xyz, masses) is None
-    corrected = replace(too_coarse, resolution_from="map").corrected_by(placed_xyz, masses)
+    assert too_coarse.corrected_by(body, body.input_pose()) is None
+    corrected = replace(too_coarse, resolution_from="map").corrected_by(body, body.input_pose())
     assert corrected.whole.resolution == pytest.approx(planted.RESOLUTION, rel=0.2)
 
 
@@ -71,3 +72,22 @@ def test_simulate_takes_auto_from_the_map_that_it_imitates():
 def test_a_word_that_is_no_resolution_is_refused(capsys):
     assert main(["fit", "map.mrc", "seven", "model.pdb"]) == 2
     assert "neither a number of Å nor auto" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", ["only noise", "the map itself", "moved"])
+def test_halves_that_are_not_this_maps_are_refused(fault):
+    density, rng = planted.density(), np.random.default_rng(0)
+    signal = {"only noise": 0 * density.values_zyx, "moved": np.roll(density.values_zyx, 12, axis=1)}
+    halves = [
+        replace(density, values_zyx=rng.normal(signal.get(fault, density.values_zyx), 0.1)) for _ in "AB"
+    ]
+    with pytest.raises(jaxfit.InputError, match="half map"):
+        load_scene(density, "auto", half_maps=[density, halves[1]] if fault == "the map itself" else halves)
+
+
+def test_a_bright_object_that_is_no_spot_is_named():
+    density = planted.density()
+    values = np.pad(density.values_zyx, 10)
+    values[3:7, 3:7] += 6  # a rod along x
+    (warning,) = load_scene(replace(density, values_zyx=values), planted.RESOLUTION).whole.warnings
+    assert "times as bright" in warning and "--mask" in warning

@@ -149,3 +149,14 @@ def test_what_is_fixed_is_kept_and_not_placed_again(tmp_path):
 )
 def test_copies_are_told_from_names(word, expected):
     assert split_copies(word) == expected
+
+
+@pytest.mark.slow
+def test_symmetry_fills_the_sites_that_a_fixed_model_leaves():
+    true_xyz, density = ring()
+    fixed = replace(planted.model(), positions_xyz=true_xyz[0])
+    models = [(planted.model(), "auto")]
+    result = jaxfit.assemble(density, models, planted.RESOLUTION, symmetry="C3", fixed=fixed, candidates=32)
+    placed_xyz = [body.solution.move(body.model.positions_xyz) for body in result.bodies]
+    assert len(placed_xyz) == 2
+    assert max(min(planted.rmsd(xyz, site_xyz) for xyz in placed_xyz) for site_xyz in true_xyz[1:]) < 1

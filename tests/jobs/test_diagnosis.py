@@ -1,4 +1,5 @@
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import planted
@@ -9,6 +10,7 @@ from jaxfit.cli import main
 from jaxfit.jobs.voxel_size import refine_voxel_size
 from jaxfit.maps.envelope import make_target
 from jaxfit.models.residues import body_of_atoms
+from jaxfit.models.writing import write_model
 
 QUICK = {"candidates": 32}
 
@@ -86,3 +88,15 @@ def test_the_map_decides_the_copies_and_a_missing_body_gets_a_reason():
     assert max(planted.errors([body.solution.move(body.model.positions_xyz) for body in copies])) < 0.6
     assert missing.solution is None and "no better than a wrong model" in missing.reason
     assert missing.rejected.verdict == "unreliable"
+
+
+@pytest.mark.slow
+def test_a_misplaced_model_is_said_to_be_so_and_does_not_move_the_resolution(tmp_path, capsys):
+    map_path, model_path = map(str, planted.write_inputs(tmp_path))
+    write_model(
+        replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0) + 8), Path(model_path)
+    )
+    assert main(["score", map_path, "auto", model_path]) == 0
+    said = capsys.readouterr().out
+    assert "A wrong model can fit" in said
+    assert f"Resolution {jaxfit.inspect(map_path).resolution:g} Å" in said

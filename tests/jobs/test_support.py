@@ -56,8 +56,8 @@ def test_a_turned_domain_is_unsupported_and_the_rest_is_not(model):
     pivot_xyz, positions_xyz = model.positions_xyz[swung].mean(0), model.positions_xyz.copy()
     positions_xyz[swung] = Rotation.from_rotvec([0, 2, 0]).apply(positions_xyz[swung] - pivot_xyz) + pivot_xyz
     body, support = support_of(target_of(model), replace(model, positions_xyz=positions_xyz))
-    assert support.of_residues[0, body.residues.numbers > HINGE + 5].mean() < 0.2
-    assert support.of_residues[0, body.residues.numbers < HINGE - 5].mean() > 0.9
+    assert support.of_residues[0, HINGE + 5 :].mean() < 0.2
+    assert support.of_residues[0, : HINGE - 5].mean() > 0.9
     assert sum(range_lengths(support.unsupported_ranges(body)[0])) == (~support.of_residues).sum()
 
 
@@ -73,15 +73,15 @@ def test_another_protein_in_the_same_place_is_no_better_than_chance(model):
 
 def test_residues_without_mass_are_not_judged(model):
     numbers = atom_table(model.structure).residue_numbers
-    assert body_of_atoms(replace(model, masses=model.masses * (numbers > 30))).residues.numbers.min() == 31
+    assert body_of_atoms(replace(model, masses=model.masses * (numbers > 30))).residues.numbers[0] == "31"
 
 
 def test_ranges_end_at_supported_residues_and_at_chains():
     residues = Residues(
-        np.zeros((7, 3)), np.array([*"AAAA", "", "", "Bj"]), np.array([-2, -1, 5, 6, 7, 8, 1])
+        np.zeros((7, 3)), np.array([*"AAAA", "", "", "Bj"]), np.array(["-2", "-1", "5", "6", "7A", "8", "1"])
     )
     text = residues.ranges(np.array([1, 1, 0, 1, 1, 1, 1], bool))
-    assert (text, range_lengths(text)) == ("A:-2--1 A:6 _:7-8 Bj:1", [2, 1, 2, 1])
+    assert (text, range_lengths(text)) == ("A:-2--1 A:6 _:7A-8 Bj:1", [2, 1, 2, 1])
     assert residues.ranges(np.zeros(7, bool)) == ""
 
 
