@@ -39,9 +39,9 @@ class HelixSearch:
         self.roundest = roundest
         starts = axes.inertia_axes(specimen)
         radius = min(float(frame.radii(specimen.points_xyz).mean()) for frame in starts)
-        quiet = specimen.quiet_level(self.finest)
-        self.coarsest = max(quiet, specimen.level_near(COARSE_RADII * radius))
-        for level in descent(self.coarsest, quiet):
+        self.quiet = specimen.quiet_level(self.finest)
+        self.coarsest = max(self.quiet, specimen.level_near(COARSE_RADII * radius))
+        for level in descent(self.coarsest, self.quiet):
             # The roundest axis is tried at every level, since a tube is smooth at the coarse ones.
             found = [self._strongest(level, frame) for frame in (roundest, *starts)]
             found.sort(key=lambda placed: -placed.correlation)
@@ -56,15 +56,14 @@ class HelixSearch:
         """The helix that fits best, however poorly; near the stated screw, if there is one."""
         specimen, (frame, far, _) = self.specimen, self.far
         for level in range(specimen.finest_level(MOST_VOXELS), self.coarsest + 1):
-            frame, far, correlation = self._strongest(level, self.far.frame)
-            if correlation >= LEAST_PEAK:
+            frame, far, _ = self._strongest(level, self.far.frame)
+            table = screw_table(specimen.detail(level), frame, self._core_xyz(frame))
+            if table.read(np.array([far.twist_rad]), np.array([far.rise]))[0] >= LEAST_PEAK:
                 break
-        table = screw_table(specimen.detail(level), frame, self._core_xyz(frame))
         order = table.cyclic_order(far)
         screw, steps = table.best_near(stated) if stated else table.generator(far, order)
-        longest = max(
-            steps, int(table.length / 2 / screw.rise)
-        )  # the more steps, the smaller each one's error
+        # The more steps, the smaller each one's error.
+        longest = max(steps, int(table.length / 2 / screw.rise))
         frame, screw, _ = self._refine(level, frame, screw, _multiples(longest), POLISHED_POINTS, order)
         screw = screw._replace(rise=max(screw.rise, LEAST_RISE))
 
@@ -124,15 +123,14 @@ class HelixSearch:
     def _refine(
         self, level: int, frame: Frame, screw: Screw, multiples: np.ndarray, count: int, cyclic_order: int = 1
     ) -> PlacedScrew:
-        detail, points_xyz = (
-            self.specimen.detail(level),
-            self._staying_xyz(frame, multiples.max() * screw.rise),
-        )
-        seen = detail.covers(frame.repeat(screw, np.append(0, multiples)).move(points_xyz)).all(0)
+        """At this level and those up to the quiet one, since noise alone can pull the axis Ångströms away."""
+        details = [self.specimen.detail(k) for k in range(level, max(level, self.quiet) + 1)]
+        points_xyz = self._staying_xyz(frame, multiples.max() * screw.rise)
+        seen = details[-1].covers(frame.repeat(screw, np.append(0, multiples)).move(points_xyz)).all(0)
         points_xyz = points_xyz[seen][:count]
         if len(points_xyz) < axes.SCAN_POINTS:
             return PlacedScrew(frame, screw, 0.0)
-        refined = refine_screw(detail, points_xyz, frame, screw, multiples, cyclic_order)
+        refined = refine_screw(details, points_xyz, frame, screw, multiples, cyclic_order)
         # With no helix to hold it, a screw slides towards the identity, which fits any map.
         held = refined.screw.rise > screw.rise / 2 or abs(refined.screw.twist_rad) > WIDE_TWIST_RAD
         return refined if held else PlacedScrew(frame, screw, 0.0)

@@ -15,6 +15,8 @@ CYLINDERS = 8  # on which the filament is read; each holds an equal share of its
 FAR_RISES = (0.2, 0.4)
 WIDE_TWIST_RAD = np.pi / 3  # from which a misplaced axis moves a copy by at least as much as it is off
 ON_LATTICE = 0.85  # of the strongest screw's correlation, which every other true screw has too
+CHANCE_ERRORS = 3  # standard errors by which the weakest of a few equal peaks may lie below the strongest
+CELL = 0.5  # resolution lengths between readings whose noise is independent
 MOST_STEPS = 500  # into which the strongest screw is divided
 STATED_TWIST_RAD, STATED_RISE_SHARE = np.radians(2), 0.06  # how far off a stated screw may be
 
@@ -24,6 +26,7 @@ class ScrewTable(NamedTuple):
 
     correlations: np.ndarray  # (rises, twists)
     rise_step: float
+    cells: float  # the independent readings behind the correlation of a far screw
 
     @property
     def length(self) -> float:
@@ -50,12 +53,17 @@ class ScrewTable(NamedTuple):
         row, column = np.unravel_index(allowed.argmax(), allowed.shape)
         return Screw(float(twists_rad[column]), float((first + row) * self.rise_step))
 
+    def _least_on_lattice(self, peak: float) -> float:
+        """What a true screw reaches if the strongest has this correlation; at least half of that."""
+        error = (1 - peak**2) / self.cells**0.5
+        return peak - min((1 - ON_LATTICE) * abs(peak) + CHANCE_ERRORS * error, abs(peak) / 2)
+
     def cyclic_order(self, far: Screw) -> int:
         """The highest n for which the screw is as good after any turn of Cn."""
         orders = np.arange(1, HIGHEST_ORDER + 1)
         turns_rad = 2 * np.pi * np.arange(HIGHEST_ORDER) / orders[:, None]
         scores = self.read(far.twist_rad + turns_rad, np.array(far.rise)).min(1)
-        return int(orders[scores >= scores[0] - (1 - ON_LATTICE) * abs(scores[0])].max())
+        return int(orders[scores >= self._least_on_lattice(scores[0])].max())
 
     def generator(self, far: Screw, cyclic_order: int) -> tuple[Screw, int]:
         """The screw of smallest rise of which `far` is a multiple, and which multiple that is.
@@ -75,7 +83,7 @@ class ScrewTable(NamedTuple):
         scores = np.sort(values, axis=0)[:2].mean(0)
         # The strands of an amyloid are only a ripple on a ridge of screws. The finest steps trace its floor.
         peak, floor = scores[0], scores[steps == most].max()
-        least = min(peak, max(ON_LATTICE * peak, (peak + floor) / 2))
+        least = min(peak, max(self._least_on_lattice(peak), (peak + floor) / 2))
         best = np.where(steps == steps[scores >= least].max(), scores, -np.inf).argmax()
         twist_rad = (twists_rad[best] + sector_rad / 2) % sector_rad - sector_rad / 2
         return Screw(float(twist_rad), float(rises[best])), int(steps[best])
@@ -117,7 +125,9 @@ def screw_table(detail: Detail, frame: Frame, points_xyz: np.ndarray) -> ScrewTa
         for first, second in ((relief, relief), (squares, weights), (weights, squares))
     )
     slight = 1e-3 * lower[0, 0] + 1e-30  # keeps screws with no overlap at zero
-    return ScrewTable(products / np.sqrt(np.maximum(lower, slight) * np.maximum(upper, slight)), step)
+    correlations = products / np.sqrt(np.maximum(lower, slight) * np.maximum(upper, slight))
+    overlap_volume = np.pi * (radii[-1] ** 2 - radii[0] ** 2) * np.ptp(heights) * (1 - FAR_RISES[1])
+    return ScrewTable(correlations, step, 1 + overlap_volume / (CELL * detail.resolution) ** 3)
 
 
 def _either_side(reach: float, step: float) -> np.ndarray:

@@ -37,6 +37,10 @@ class Detail(NamedTuple):
         index_zyx = np.moveaxis(self.density.to_index_zyx(points_xyz), -1, 0)
         return ndimage.map_coordinates(self.density.values_zyx, index_zyx, float, order=1)
 
+    def noise_share(self, points_xyz: np.ndarray) -> float:
+        """Of the variance over these points."""
+        return self.noise_variance / max(float(self.read(points_xyz).var()), 1e-30)
+
     def covers(self, points_xyz: np.ndarray) -> np.ndarray:
         """Whether points (..., 3) are so far inside the box that the filter did not feel its faces."""
         margin = self.resolution / 2 / self.density.voxel_size
@@ -100,8 +104,7 @@ class Specimen:
         """The first level from `finest` on that is quiet, or else the least noisy of the first few."""
         shares = []
         for level in range(finest, finest + QUIET_LEVELS):
-            detail = self.detail(level)
-            shares.append(detail.noise_variance / max(detail.read(self.points_xyz).var(), 1e-30))
+            shares.append(self.detail(level).noise_share(self.points_xyz))
             if shares[-1] <= QUIET:
                 break
         return finest + int(np.argmin(shares))
