@@ -106,10 +106,11 @@ def test_a_filament_that_ends_in_the_box_has_as_many_copies_as_subunits():
     np.testing.assert_allclose(found.rotations[0], np.eye(3), atol=1e-12)
     for start_xyz in centres_xyz[[0, 3, -1]]:
         copies_xyz = found.orbit(pose_at(start_xyz)).centres_xyz
-        np.testing.assert_allclose(copies_xyz[0], start_xyz, atol=1e-9)
+        assert KDTree(copies_xyz).query(start_xyz)[0] < 1e-9
         assert len(copies_xyz) == len(centres_xyz)
         assert KDTree(copies_xyz).query(centres_xyz)[0].max() < 1.5
-        assert (np.diff(np.linalg.norm(copies_xyz - start_xyz, axis=1)) >= 0).all()
+        steps = KDTree(centres_xyz).query(copies_xyz)[1]
+        assert [np.ptp(steps[: last + 1]) for last in range(len(steps))] == list(range(len(steps)))
 
 
 def test_a_lone_subunit_has_no_symmetry():
@@ -163,6 +164,38 @@ def test_a_filament_that_leaves_the_box_has_the_copies_inside_it():
     copies_xyz = found.orbit(pose_at(centres_xyz[depths.argmax()])).centres_xyz
     assert KDTree(copies_xyz).query(centres_xyz[depths > 0.5])[0].max() < 1.5
     assert KDTree(centres_xyz[depths > -0.5]).query(copies_xyz)[0].max() < 1.5
+
+    # The first copies are whole rings in a row, clear of the faces, even from a subunit that the box cuts.
+    cut_xyz = centres_xyz[np.where(depths > 0, depths, np.inf).argmin()]
+    first = KDTree(centres_xyz).query(found.orbit(pose_at(cut_xyz)).centres_xyz[:9])[1]
+    assert sorted(first) == list(range(first.min() // 3 * 3, first.min() + 9))
+    assert depths[first].min() * target.density.voxel_size > np.linalg.norm(maps.subunit_xyz(), axis=1).max()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("swelling", [-1, 0, 1])
+@pytest.mark.parametrize(
+    ("helix", "radius", "length", "resolution", "noise", "seed"),
+    [
+        (ACTIN, ACTIN_RADIUS, 220, 10, 1.2, 0),
+        (ACTIN, ACTIN_RADIUS, 220, 10, 0.6, 1),
+        (Helix(60, 18), 26, 160, 10, 0.6, 2),
+        (Helix(87.3, 10.4), 22, 130, 8, 1.2, 0),
+    ],
+)
+def test_a_short_noisy_filament_keeps_its_step(helix, radius, length, resolution, noise, seed, swelling):
+    """Whether the envelope is a voxel too tight or too loose."""
+    atoms_xyz = maps.filament_xyz(helix, radius, length, seed)
+    density, rotation, centre_xyz = maps.simulate(atoms_xyz, resolution, seed, noise=noise)
+    target = make_target(density, resolution)
+    if swelling:
+        change = ndimage.binary_dilation if swelling > 0 else ndimage.binary_erosion
+        values = change(target.envelope.values_zyx > 0).astype(np.float32)
+        target = replace(target, envelope=replace(target.envelope, values_zyx=values))
+    found = find_symmetry(target, "auto")
+    assert found.twist_deg == pytest.approx(helix.twist_deg, abs=1.5)
+    assert found.rise == pytest.approx(helix.rise, rel=0.02)
+    assert np.linalg.norm(np.cross(found.centre_xyz - centre_xyz, rotation[:, 2])) < 1
 
 
 @pytest.mark.slow

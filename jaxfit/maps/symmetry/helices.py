@@ -23,6 +23,7 @@ AXES_FOLLOWED = 2
 REFINED_POINTS = 1024
 PARALLEL = np.cos(np.radians(10))
 LEAST_REACH = 1.5  # resolution lengths; any map resembles itself after a shorter shift
+MOST_REPEATS = 4  # of a screw that was refined alone, whose error grows with each
 LEAST_PEAK = 0.3  # the correlation of the far screw from which the lattice can be read at a level
 
 
@@ -50,7 +51,9 @@ class HelixSearch:
 
     def is_helical(self) -> bool:
         """Whether the long screw is real, which is known before the finest levels are made."""
-        return self.agreement(self.far.frame, self.far.screw, 1, 1).real
+        frame, screw, _ = self.far
+        steps = self._steps_to_judge(screw)
+        return self.agreement(frame, screw, steps if steps <= MOST_REPEATS else 1, 1).real
 
     def helix(self, stated: Screw | None = None) -> FoundHelix:
         """The helix that fits best, however poorly; near the stated screw, if there is one."""
@@ -72,7 +75,7 @@ class HelixSearch:
         filament = Filament(screw, order, high - low, specimen.box_xyz)
         each_way = math.ceil(filament.length / 2 / screw.rise)
         operators = filament.operators(frame, -each_way, each_way)
-        agreement = self.agreement(frame, screw, steps, order)
+        agreement = self.agreement(frame, screw, max(steps, min(longest, self._steps_to_judge(screw))), order)
         symmetry = Symmetry(
             "helical", *operators, frame.centre_xyz, frame.axis_xyz, agreement.correlation, filament
         )
@@ -96,6 +99,10 @@ class HelixSearch:
             trials.append(Trial(turn, frame, self._core_xyz(frame)))
         coarsest = min(self.coarsest + 1, self.specimen.level_near(steps * screw.rise / LEAST_REACH))
         return judge(self.specimen, trials, self.finest, coarsest)
+
+    def _steps_to_judge(self, screw: Screw) -> int:
+        """The fewest that reach far enough to be judged at the quiet level."""
+        return math.ceil(LEAST_REACH * self.specimen.resolution(self.quiet) / max(screw.rise, LEAST_RISE))
 
     def _strongest(self, level: int, frame: Frame) -> PlacedScrew:
         """A far screw and its axis, refined.

@@ -39,17 +39,18 @@ class ScrewTable(NamedTuple):
 
     def strongest(self) -> Screw:
         """The best of the far screws."""
-        return self._best(FAR_RISES[0], 0.0)
+        return self._best(self.correlations, FAR_RISES[0], 0.0)
 
     def strongest_wide(self) -> Screw:
-        """The best screw of wide twist, however short."""
-        return self._best(0.0, WIDE_TWIST_RAD)
+        """The best screw of wide twist, however short. The flank of a narrower one does not count."""
+        crest = self.correlations == ndimage.maximum_filter1d(self.correlations, 3, axis=1, mode="wrap")
+        return self._best(np.where(crest, self.correlations, -1.0), 0.0, WIDE_TWIST_RAD)
 
-    def _best(self, least_rise_share: float, least_twist_rad: float) -> Screw:
-        rows, columns = self.correlations.shape
+    def _best(self, scores: np.ndarray, least_rise_share: float, least_twist_rad: float) -> Screw:
+        rows, columns = scores.shape
         first, last = round(least_rise_share * rows), round(FAR_RISES[1] * rows)
         twists_rad = 2 * np.pi * fft.fftfreq(columns)
-        allowed = np.where(abs(twists_rad) >= least_twist_rad, self.correlations[first : last + 1], -np.inf)
+        allowed = np.where(abs(twists_rad) >= least_twist_rad, scores[first : last + 1], -np.inf)
         row, column = np.unravel_index(allowed.argmax(), allowed.shape)
         return Screw(float(twists_rad[column]), float((first + row) * self.rise_step))
 

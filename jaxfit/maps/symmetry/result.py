@@ -20,10 +20,40 @@ class Filament(NamedTuple):
 
     def operators(self, frame: Frame, first: int, last: int) -> Operators:
         """The screw's multiples from `first` to `last`, smallest first, each with every cyclic turn."""
-        multiples = np.array(sorted({0, *range(first, last + 1)}, key=lambda k: (abs(k), -k)))
+        return self._steps(frame, np.array(sorted({0, *range(first, last + 1)}, key=lambda k: (abs(k), -k))))
+
+    def mates(self, frame: Frame, centre_xyz: np.ndarray) -> Operators:
+        """The identity, and the operators that keep a subunit's centre in the box and in the filament.
+
+        They start where the map shows the filament best, so that the first few, however many, are an
+        unbroken stretch that is as far as can be from the box's faces and the filament's ends.
+        """
+        half = self.length / 2
+        low, high = (np.array([-half, half]) - frame.heights(centre_xyz)) / self.screw.rise
+        multiples = np.array(sorted({0, *range(math.ceil(low), math.floor(high) + 1)}))
+        operators = self._steps(frame, multiples)
+        centres_xyz = operators.move(centre_xyz[None])[:, 0]
+        to_faces = np.minimum(centres_xyz - self.box_xyz[0], self.box_xyz[1] - centres_xyz).min(1)
+        depths = np.minimum(to_faces, half - abs(frame.heights(centres_xyz))).reshape(len(multiples), -1)
+        kept = depths >= 0
+        kept[multiples == 0, 0] = True
+        index = np.arange(depths.size).reshape(depths.shape)
+        outward = _outward(depths.min(1))
+        chosen = index[outward][kept[outward]]
+        return Operators(operators.rotations[chosen], operators.translations_xyz[chosen])
+
+    def _steps(self, frame: Frame, multiples: np.ndarray) -> Operators:
         turns_rad = np.arange(self.cyclic_order) * 2 * np.pi / self.cyclic_order
         angles_rad = np.add.outer(multiples * self.screw.twist_rad, turns_rad).ravel()
         return frame.place(turns_about_z(angles_rad), multiples.repeat(self.cyclic_order) * self.screw.rise)
+
+
+def _outward(depths: np.ndarray) -> np.ndarray:
+    """Indices from the deepest on, each time adding the deeper of the two neighbours of those so far."""
+    start = int(depths.argmax())
+    # A step is reached only through those before it on its side, so it ranks as the shallowest of them.
+    ranks = np.append(np.minimum.accumulate(depths[start::-1])[:0:-1], np.minimum.accumulate(depths[start:]))
+    return np.lexsort((abs(np.arange(len(depths)) - start), -ranks))
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,24 +99,15 @@ class Symmetry:
         return [Axis(self.filament.cyclic_order, self.axis_xyz)] if self.filament else axes_of(self.rotations)
 
     def orbit(self, pose: Poses) -> Poses:
-        """The pose, then its copies. Those of a helix are inside the box and the filament, nearest first."""
+        """The pose and its copies. A point group has the pose first; for a helix see `Filament.mates`."""
         start_xyz = np.asarray(pose.centres_xyz[0], float)
         operators = Operators(self.rotations, self.translations_xyz)
         if self.filament:
-            frame, half = frame_along(self.axis_xyz, self.centre_xyz), self.filament.length / 2
-            low, high = (np.array([-half, half]) - frame.heights(start_xyz)) / self.filament.screw.rise
-            operators = self.filament.operators(frame, math.ceil(low), math.floor(high))
+            operators = self.filament.mates(frame_along(self.axis_xyz, self.centre_xyz), start_xyz)
         centres_xyz = operators.move(start_xyz[None])[:, 0]
-        copies = Poses(
+        return Poses(
             operators.rotations @ pose.rotations[0], centres_xyz, np.repeat(pose.scores[0], len(centres_xyz))
         )
-        if not self.filament:
-            return copies
-        low_xyz, high_xyz = self.filament.box_xyz
-        kept = ((centres_xyz >= low_xyz) & (centres_xyz <= high_xyz)).all(1)
-        kept &= abs(frame.heights(centres_xyz)) <= half
-        nearest = 1 + np.argsort(np.linalg.norm(centres_xyz[1:] - start_xyz, axis=1), kind="stable")
-        return copies.take([0, *nearest[kept[nearest]]])
 
     def describe(self) -> dict[str, Any]:
         """The same in plain lists and numbers, for JSON."""
