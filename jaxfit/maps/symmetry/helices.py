@@ -23,6 +23,7 @@ AXES_FOLLOWED = 2
 REFINED_POINTS = 1024
 PARALLEL = np.cos(np.radians(10))
 LEAST_REACH = 1.5  # resolution lengths; any map resembles itself after a shorter shift
+MOST_REPEATS = 4  # of a screw that was refined alone, whose error grows with each
 LEAST_PEAK = 0.3  # the correlation of the far screw from which the lattice can be read at a level
 
 
@@ -39,9 +40,9 @@ class HelixSearch:
         self.roundest = roundest
         starts = axes.inertia_axes(specimen)
         radius = min(float(frame.radii(specimen.points_xyz).mean()) for frame in starts)
-        quiet = specimen.quiet_level(self.finest)
-        self.coarsest = max(quiet, specimen.level_near(COARSE_RADII * radius))
-        for level in descent(self.coarsest, quiet):
+        self.quiet = specimen.quiet_level(self.finest)
+        self.coarsest = max(self.quiet, specimen.level_near(COARSE_RADII * radius))
+        for level in descent(self.coarsest, self.quiet):
             # The roundest axis is tried at every level, since a tube is smooth at the coarse ones.
             found = [self._strongest(level, frame) for frame in (roundest, *starts)]
             found.sort(key=lambda placed: -placed.correlation)
@@ -50,21 +51,22 @@ class HelixSearch:
 
     def is_helical(self) -> bool:
         """Whether the long screw is real, which is known before the finest levels are made."""
-        return self.agreement(self.far.frame, self.far.screw, 1, 1).real
+        frame, screw, _ = self.far
+        steps = self._steps_to_judge(screw)
+        return self.agreement(frame, screw, steps if steps <= MOST_REPEATS else 1, 1).real
 
     def helix(self, stated: Screw | None = None) -> FoundHelix:
         """The helix that fits best, however poorly; near the stated screw, if there is one."""
         specimen, (frame, far, _) = self.specimen, self.far
         for level in range(specimen.finest_level(MOST_VOXELS), self.coarsest + 1):
-            frame, far, correlation = self._strongest(level, self.far.frame)
-            if correlation >= LEAST_PEAK:
+            frame, far, _ = self._strongest(level, self.far.frame)
+            table = screw_table(specimen.detail(level), frame, self._core_xyz(frame))
+            if table.read(np.array([far.twist_rad]), np.array([far.rise]))[0] >= LEAST_PEAK:
                 break
-        table = screw_table(specimen.detail(level), frame, self._core_xyz(frame))
         order = table.cyclic_order(far)
         screw, steps = table.best_near(stated) if stated else table.generator(far, order)
-        longest = max(
-            steps, int(table.length / 2 / screw.rise)
-        )  # the more steps, the smaller each one's error
+        # The more steps, the smaller each one's error.
+        longest = max(steps, int(table.length / 2 / screw.rise))
         frame, screw, _ = self._refine(level, frame, screw, _multiples(longest), POLISHED_POINTS, order)
         screw = screw._replace(rise=max(screw.rise, LEAST_RISE))
 
@@ -73,7 +75,7 @@ class HelixSearch:
         filament = Filament(screw, order, high - low, specimen.box_xyz)
         each_way = math.ceil(filament.length / 2 / screw.rise)
         operators = filament.operators(frame, -each_way, each_way)
-        agreement = self.agreement(frame, screw, steps, order)
+        agreement = self.agreement(frame, screw, max(steps, min(longest, self._steps_to_judge(screw))), order)
         symmetry = Symmetry(
             "helical", *operators, frame.centre_xyz, frame.axis_xyz, agreement.correlation, filament
         )
@@ -97,6 +99,10 @@ class HelixSearch:
             trials.append(Trial(turn, frame, self._core_xyz(frame)))
         coarsest = min(self.coarsest + 1, self.specimen.level_near(steps * screw.rise / LEAST_REACH))
         return judge(self.specimen, trials, self.finest, coarsest)
+
+    def _steps_to_judge(self, screw: Screw) -> int:
+        """The fewest that reach far enough to be judged at the quiet level."""
+        return math.ceil(LEAST_REACH * self.specimen.resolution(self.quiet) / max(screw.rise, LEAST_RISE))
 
     def _strongest(self, level: int, frame: Frame) -> PlacedScrew:
         """A far screw and its axis, refined.
@@ -124,15 +130,14 @@ class HelixSearch:
     def _refine(
         self, level: int, frame: Frame, screw: Screw, multiples: np.ndarray, count: int, cyclic_order: int = 1
     ) -> PlacedScrew:
-        detail, points_xyz = (
-            self.specimen.detail(level),
-            self._staying_xyz(frame, multiples.max() * screw.rise),
-        )
-        seen = detail.covers(frame.repeat(screw, np.append(0, multiples)).move(points_xyz)).all(0)
+        """At this level and those up to the quiet one, since noise alone can pull the axis Ångströms away."""
+        details = [self.specimen.detail(k) for k in range(level, max(level, self.quiet) + 1)]
+        points_xyz = self._staying_xyz(frame, multiples.max() * screw.rise)
+        seen = details[-1].covers(frame.repeat(screw, np.append(0, multiples)).move(points_xyz)).all(0)
         points_xyz = points_xyz[seen][:count]
         if len(points_xyz) < axes.SCAN_POINTS:
             return PlacedScrew(frame, screw, 0.0)
-        refined = refine_screw(detail, points_xyz, frame, screw, multiples, cyclic_order)
+        refined = refine_screw(details, points_xyz, frame, screw, multiples, cyclic_order)
         # With no helix to hold it, a screw slides towards the identity, which fits any map.
         held = refined.screw.rise > screw.rise / 2 or abs(refined.screw.twist_rad) > WIDE_TWIST_RAD
         return refined if held else PlacedScrew(frame, screw, 0.0)
