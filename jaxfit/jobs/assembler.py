@@ -163,7 +163,7 @@ class Assembler:
         return "it clashes with a placed body" if any(clash(candidate, c) for c in self.placed) else ""
 
     def _with_mates(self, model: int, pose: Poses) -> Poses | None:
-        """The pose and those of its symmetry mates not yet built; None if they run into each other."""
+        """Of the pose and its symmetry mates, those not yet built; None if they run into each other."""
         if self.symmetry is None:
             return pose
         body, orbit = self.bodies[model], self.symmetry.orbit(pose)
@@ -172,11 +172,10 @@ class Assembler:
         separate = np.flatnonzero(shares.max(1) < SAME_SHAPE**2 * share_within(body, body.landmarks_xyz))
         if (shares[np.ix_(separate, separate)] > CLASH).any():
             return None
-        built = self.fixed + [c for c in self.placed if c.model == model]
-        mates = separate[1:]
-        for other in built:
-            mates = mates[overlap_shares(body, orbit.take(mates), other.body, other.poses).max(1) <= CLASH]
-        return orbit.take([0, *mates])
+        free = orbit = orbit.take(separate)
+        for other in self.fixed + [c for c in self.placed if c.model == model]:
+            free = free.take(overlap_shares(body, free, other.body, other.poses).max(1) <= CLASH)
+        return free if len(free.scores) else orbit  # which is then refused for its clashes
 
 
 def _doubt(found: Fit, index: int, verdict: str, *, is_outside: bool) -> str:

@@ -13,7 +13,7 @@ from jaxfit.ops.density_map import DensityMap
 
 BRIGHTER = 3.0  # no part of a blurred molecule outshines the rest by this much, not even RNA
 CLEAR_OF_NOISE = 3.0  # times the deepest hollow, which is as deep as noise and ripples are high
-LEAST_SIZE = 0.5  # of the bright object's volume
+LEAST_SIZE = 0.25  # of the bright object's volume; a smaller thing may be a scrap of a neighbouring particle
 
 
 class Outshone(NamedTuple):
@@ -32,7 +32,7 @@ def find_outshone(density: DensityMap, background: float, blurred_to: float) -> 
     peak = rest.max()
     if peak <= max(0, -CLEAR_OF_NOISE * rest.min()):
         return None
-    faint = flooded(rest == peak, heights > peak / 2)
+    faint = flooded(rest > 0.75 * peak, heights > peak / 2)
     if (faint & bright).any() or faint.sum() < LEAST_SIZE * np.count_nonzero(heights > top / 2):
         return None
     bright_xyz, faint_xyz = (coarse.to_xyz(np.argwhere(part).mean(0)) for part in (bright, faint))
