@@ -11,11 +11,13 @@ from jaxfit.api.inputs import (
 )
 from jaxfit.api.scene import Resolution
 from jaxfit.errors import InputError
-from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_voxel_size, explain_failure
+from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_hand, check_voxel_size, explain_failure
 from jaxfit.jobs.fit import fit_each_hand
 from jaxfit.jobs.results import FitResult
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.parallel.monitor import Monitor
+
+NARROW_LEAD = 1 / 3  # of the z-score; a fit in the wrong hand can be confident, but not by more
 
 
 def fit(
@@ -65,13 +67,14 @@ def fit(
     solutions = found.solutions(whole)
 
     diagnosis = Diagnosis({})
+    hand_is_open, significance = chosen.hand == "given" and fixed is None, found.evidence.significances[0]
     if not found.has_confident:
-        hand_is_open = chosen.hand == "given" and fixed is None
-        significance = found.evidence.significances[0]
         diagnosis = explain_failure(
             whole, {thing.name: body}, significance, monitor, hand_is_open=hand_is_open
         )
-    elif chosen.refine != "none":
+    elif hand_is_open and found.evidence.relative_leads.max() < NARROW_LEAD:
+        diagnosis = check_hand(whole, {thing.name: body}, significance, monitor)
+    if found.has_confident and chosen.refine != "none" and not diagnosis.warnings:
         best = next(solution for solution in solutions if solution.verdict == "confident")
         diagnosis = check_voxel_size(found.target, [Placed(thing.name, body, best)])
     notes += announce(monitor, diagnosis.warnings)

@@ -76,12 +76,12 @@ def explain_failure(
 ) -> Diagnosis:
     """When none of the named bodies is confident. `to_beat` is the highest significance that they reached."""
     with monitor.stage("diagnose"):
-        hand = _check_hand(target, bodies, to_beat, monitor) if hand_is_open else Diagnosis({})
+        hand = check_hand(target, bodies, to_beat, monitor) if hand_is_open else Diagnosis({})
         return hand._replace(warnings=hand.warnings or _check_size(target, bodies, to_beat))
 
 
-def _check_hand(target: Target, bodies: dict[str, Body], to_beat: float, monitor: Monitor) -> Diagnosis:
-    """With the default search, however slow a one the user asked for."""
+def check_hand(target: Target, bodies: dict[str, Body], to_beat: float, monitor: Monitor) -> Diagnosis:
+    """Fit the named bodies into the mirror image by default searches, until one does far better there."""
     mirrored, tried = target.mirrored(), []
     settings = Settings(solutions=1, score="ncc-weighted" if target.half_maps else Settings.score)
     for name, body in bodies.items():

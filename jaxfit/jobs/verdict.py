@@ -50,11 +50,16 @@ class Evidence(NamedTuple):
 ABOVE_CHANCE, MOSTLY, LEAST_Z, ANY = 1.05, 0.5, 4.0, -np.inf
 AS_THE_BEST = 0.88  # a bent copy still has a part that fits this well, and the site of a look-alike has not
 _CLEAR = Evidence(
-    z_scores=5, leads=2, relative_leads=0.2, significances=0.6, shares_of_best=AS_THE_BEST, supported=MOSTLY
+    z_scores=5,
+    leads=1.5,
+    relative_leads=0.2,
+    significances=ABOVE_CHANCE,
+    shares_of_best=AS_THE_BEST,
+    supported=MOSTLY,
 )
-CONFIDENT = (_CLEAR, _CLEAR._replace(leads=1.5, relative_leads=0.25))
-# All that a hinged model can reach in its true place. Without support, only a pose above chance counts.
-STANDS_OUT = (*CONFIDENT, _CLEAR._replace(significances=ABOVE_CHANCE, supported=0.3))
+CONFIDENT = (_CLEAR, _CLEAR._replace(z_scores=6, significances=0.6))
+# All that a hinged model can reach in its true place.
+STANDS_OUT = (*CONFIDENT, _CLEAR._replace(leads=2, supported=0.3))
 # Any bundle of helices matches part of another, so without a lead or support a pose must be far above chance.
 AMBIGUOUS = (
     *(least._replace(shares_of_best=ANY) for least in CONFIDENT),

@@ -75,7 +75,7 @@ def test_a_stated_resolution_is_checked_and_a_mask_is_obeyed():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [(["--resolution", "-1"], "resolution"), (["--half-maps", "map.mrc", "map.mrc"], "the same density")],
+    [(["--resolution", "-1"], "resolution"), (["--half-maps", "map.mrc", "map.mrc"], "is map.mrc itself")],
 )
 def test_bad_input_gets_one_line_and_no_json(words, message, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
