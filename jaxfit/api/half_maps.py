@@ -13,7 +13,7 @@ from jaxfit.ops.density_map import DensityMap
 
 GRID_TOLERANCE_VOXELS = 0.1  # at either end of the box; headers round the cell and the origin
 SAME_MAP_CORRELATION = 1 - 1e-6  # what rounding leaves of a copy, even a rescaled one
-SAME_MOLECULE_CORRELATION = 0.5  # the map's own halves give over 0.9, unless most of it was masked away
+SAME_MOLECULE_CORRELATION = 0.5  # low, since the map may have been masked and its halves not
 
 
 def load_half_maps(sources: Sequence[MapSource], density: DensityMap) -> tuple[DensityMap, DensityMap]:
