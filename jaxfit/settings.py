@@ -99,6 +99,11 @@ class Settings:
         return "float64" if self.precision == "double" else "float32"
 
 
+def default_score(half_maps: object) -> "str | Score":
+    """With half maps, the score that can use them."""
+    return Settings.score if half_maps is None else "ncc-weighted"
+
+
 def require_positive(name: str, value: Any, unit: str) -> Any:
     """The number, as one of Python's if it came as an array of one, as a refinement returns it."""
     value = value.item() if getattr(value, "shape", None) == () and not isinstance(value, Real) else value

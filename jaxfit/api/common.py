@@ -16,16 +16,22 @@ from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.parallel import runtime
 from jaxfit.parallel.monitor import Monitor
-from jaxfit.settings import Settings
+from jaxfit.settings import Settings, default_score
 
 
 def make_settings(values: dict[str, Any], half_maps: object = None, *, but: tuple[str, ...] = ()) -> Settings:
-    """With half maps, the score is the one that can use them, unless another is named."""
     known = [setting.name for setting in fields(Settings) if setting.name not in but]
     if unknown := sorted(set(values) - set(known)):
         raise TypeError(f"{unknown[0]!r} is not a setting here; the settings are {', '.join(known)}")
     runtime.configure()
-    return Settings(**values if half_maps is None else {"score": "ncc-weighted"} | values)
+    values = {"score": default_score(half_maps), **values}
+    return Settings(**values)
+
+
+def make_pose_settings(values: dict[str, Any], half_maps: object, refine: bool | str) -> Settings:
+    """For a model that is in place already, where `refine` is a flag or the name of a method."""
+    method = refine if isinstance(refine, str) else "gradient" if refine else "none"
+    return make_settings(values | {"refine": method}, half_maps)
 
 
 def load_pair(

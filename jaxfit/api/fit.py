@@ -17,7 +17,7 @@ from jaxfit.jobs.results import FitResult
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.parallel.monitor import Monitor
 
-NARROW_LEAD = 1 / 3  # of the z-score; a fit in the wrong hand can be confident, but not by more
+NARROW_LEAD = 1 / 3  # of the z-score; the confident fits of wrong hands in the trials led by less
 
 
 def fit(

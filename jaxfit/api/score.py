@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxfit.api.common import announce, load_pair, make_settings, score_in_scene
+from jaxfit.api.common import announce, load_pair, make_pose_settings, make_settings, score_in_scene
 from jaxfit.api.inputs import MapSource, ModelSource, require_inside
 from jaxfit.api.scene import Resolution
 from jaxfit.jobs.diagnosis import Placed, check_voxel_size, is_in_place
@@ -52,8 +52,7 @@ def score(
         half_maps: Two independent reconstructions on the map's grid, which show where it is noise.
         **settings: The options in docs/fitting.md, such as `score` and `precision`.
     """
-    method = refine if isinstance(refine, str) else "gradient" if refine else "none"
-    chosen = make_settings(settings | {"refine": method}, half_maps)
+    chosen = make_pose_settings(settings, half_maps, refine)
     monitor = _monitor or Monitor()
     scene, thing, body, _ = load_pair(
         map, model, resolution, chains, min_plddt, mask, fixed, monitor, half_maps
@@ -61,7 +60,7 @@ def score(
     if not isinstance(thing, DensityMap):
         announce(monitor, require_inside(thing, scene.whole.density))
     scene, pose = score_in_scene(scene, body, chosen)
-    if method != "none" and is_in_place(pose):
+    if chosen.refine != "none" and is_in_place(pose):
         announce(monitor, check_voxel_size(scene.target, [Placed(thing.name, body, pose)]).warnings)
     return pose
 

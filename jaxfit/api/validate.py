@@ -3,7 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxfit.api.common import announce, load_pair, make_settings, run_fields, score_in_scene
+from jaxfit.api.common import (
+    announce,
+    load_pair,
+    make_pose_settings,
+    run_fields,
+    score_in_scene,
+)
 from jaxfit.api.inputs import MapSource, ModelSource, require_inside
 from jaxfit.api.scene import Resolution
 from jaxfit.errors import InputError
@@ -41,8 +47,7 @@ def validate(
         half_maps: Two independent reconstructions on the map's grid, which show where it is noise.
         **settings: The options in docs/fitting.md, such as `score` and `precision`.
     """
-    method = refine if isinstance(refine, str) else "gradient" if refine else "none"
-    chosen, monitor = make_settings(settings | {"refine": method}, half_maps), _monitor or Monitor()
+    chosen, monitor = make_pose_settings(settings, half_maps, refine), _monitor or Monitor()
     scene, atoms, body, notes = load_pair(
         map, model, resolution, chains, min_plddt, mask, fixed, monitor, half_maps
     )
@@ -54,7 +59,7 @@ def validate(
         diagnosis = check_pose(scene.target, atoms.name, body)
     notes += announce(monitor, diagnosis.warnings)
     with monitor.stage("validate"):
-        placed = atoms if method == "none" else moved_model(atoms, pose)
+        placed = atoms if chosen.refine == "none" else moved_model(atoms, pose)
         models = [scene.fixed, placed] if scene.fixed else [placed]
         validation = validate_models(
             scene.whole, models, voxel_size=diagnosis.voxel_size, merged=scene.fixed is not None

@@ -19,9 +19,7 @@ from jaxfit.parallel.monitor import Monitor, State
 
 SAVE_SECONDS = 20.0  # JAXFIT_SAVE_SECONDS overrides it
 SMALLEST_DOMAIN = 40  # residues
-MERE_LOOPS = (
-    0.8  # with this much supported, scattered ranges are loops and ends, and do not add up to a domain
-)
+MERE_LOOPS = 0.8  # with this much supported, scattered ranges do not add up to a domain
 
 
 class TerminalMonitor(Monitor):

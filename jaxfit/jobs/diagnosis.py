@@ -14,9 +14,9 @@ from jaxfit.maps.mass import molecule_mass
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.parallel.monitor import Monitor
-from jaxfit.settings import Settings
+from jaxfit.settings import Settings, default_score
 
-FAR_BETTER = 1.3  # times the significance; between two wrong hands it seldom differs by a fifth
+FAR_BETTER = 1.3  # times the significance; so that chance alone does not prefer a hand
 OTHER_HAND_EFFORT = 0.1  # of what the finer searches of the given hand may cost, since most hands are right
 VOXEL_TOLERANCE, STANDARD_ERRORS = 0.01, 4.0  # a voxel size must be off by both to be worth a warning
 OVERWEIGHT = 1.8  # a body's mass over the molecule's, which is good to about a third
@@ -83,7 +83,7 @@ def explain_failure(
 def check_hand(target: Target, bodies: dict[str, Body], to_beat: float, monitor: Monitor) -> Diagnosis:
     """Fit the named bodies into the mirror image by default searches, until one does far better there."""
     mirrored, tried = target.mirrored(), []
-    settings = Settings(solutions=1, score="ncc-weighted" if target.half_maps else Settings.score)
+    settings = Settings(solutions=1, score=default_score(target.half_maps))
     for name, body in bodies.items():
         found = fit_body(mirrored, body, settings, monitor, effort=OTHER_HAND_EFFORT)
         verdict, significance = found.evidence.verdicts()[0], float(found.evidence.significances[0])
@@ -105,9 +105,11 @@ def _check_size(target: Target, bodies: dict[str, Body], significance: float) ->
             f"nothing fits, and the voxel size of 1 Å in {target.density.name} is what programs write when "
             "they do not know it; if it is wrong, add --voxel-size",
         )
+    if target.mask is not None:  # it may hold only a part of the molecule
+        return ()
     name = min(bodies, key=lambda name: bodies[name].masses.sum())
     mass, held = bodies[name].masses.sum(), molecule_mass(target)
-    if target.mask is not None or mass < OVERWEIGHT * held:
+    if mass < OVERWEIGHT * held:
         return ()
     return (
         f"{name} ({mass / 1000:.0f} kDa) is far heavier than the molecule in {target.density.name} "

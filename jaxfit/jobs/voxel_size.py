@@ -12,7 +12,7 @@ from jaxfit.models.body import Body, spread_by_weight
 from jaxfit.models.poses import Poses
 from jaxfit.refine.footprint import FINE_POINTS
 from jaxfit.refine.rungs import refinement_voxel
-from jaxfit.settings import Settings
+from jaxfit.settings import Settings, default_score
 
 MOST_STEPS, SETTLED = 40, 2e-5  # the latter is a change of scale
 DAMPING = 0.7  # finite differences flatten ∇S, which makes a whole step too long
@@ -34,7 +34,7 @@ def refine_voxel_size(target: Target, body: Body, pose: Poses) -> VoxelSize:
     which is linear in a, aω, at and ag. The term in b takes up a difference in blur, which would otherwise
     pass for growth. A body that has to grow by some factor shows voxels that are too large by that factor.
     """
-    settings = Settings(score="ncc-weighted") if target.half_maps else Settings()
+    settings = Settings(score=default_score(target.half_maps))
     voxel_size = refinement_voxel(target, target.resolution)
     density = target.filtered(target.resolution, voxel_size, settings).density
     template = make_template(body, target.resolution, voxel_size, settings)
