@@ -76,7 +76,8 @@ def fit(
         diagnosis = check_hand(whole, {thing.name: body}, significance, monitor)
     if found.has_confident and chosen.refine != "none" and not diagnosis.warnings:
         best = next(solution for solution in solutions if solution.verdict == "confident")
-        diagnosis = check_voxel_size(found.target, [Placed(thing.name, body, best)])
+        sized = check_voxel_size(found.target, [Placed(thing.name, body, best)])
+        diagnosis = sized._replace(details=diagnosis.details | sized.details)
     notes += announce(monitor, diagnosis.warnings)
     details = {
         "model": thing.name,
