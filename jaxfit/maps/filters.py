@@ -8,7 +8,7 @@ from jaxfit.maps import twins
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.scores import HIGH_PASS_SIGMA, Filter, high_pass_filter, laplacian_filter
 from jaxfit.ops.sizes import fft_size
-from jaxfit.ops.spectra import frequencies
+from jaxfit.parallel import cores
 
 SHELL_CYCLES = np.arange(168) / 192  # cycles per voxel, out to the corner of the spectrum
 
@@ -49,20 +49,39 @@ def resample(
 
 def regrid(density: DensityMap, like: DensityMap) -> np.ndarray:
     """The map interpolated linearly on the grid of another; it fades to zero outside its own box."""
+    return twins.transform_axes(density.values_zyx, regridding_matrices(density, like))
+
+
+def regridding_matrices(density: DensityMap, like: DensityMap) -> list[np.ndarray]:
+    """What `regrid` multiplies each axis by."""
     first = density.to_index_zyx(np.array(like.origin_xyz))
     step = like.voxel_size / density.voxel_size
-    matrices = [
+    return [
         np.maximum(0, 1 - np.abs((start + step * np.arange(new))[:, None] - np.arange(old)))
         for start, new, old in zip(first, like.values_zyx.shape, density.values_zyx.shape, strict=True)
     ]
-    return twins.transform_axes(density.values_zyx, matrices)
+
+
+def low_passed(values_zyx: np.ndarray, step_voxels: int) -> np.ndarray:
+    """On the same grid, but fit to be read every `step_voxels`. The way is through the few terms it keeps."""
+    factors = [twins.resampling_factors(size, np.arange(size), step_voxels) for size in values_zyx.shape]
+    analyses, syntheses = zip(*factors, strict=True)
+    return twins.transform_axes(twins.transform_axes(values_zyx, analyses), syntheses)
 
 
 def radial_power(values_zyx: np.ndarray) -> np.ndarray:
     """The sum of squares, split among the shells at `SHELL_CYCLES`."""
-    shape = [fft_size(size) for size in values_zyx.shape]
-    spectrum = np.fft.rfftn(values_zyx, shape, (0, 1, 2))
-    power = (spectrum.real**2 + spectrum.imag**2) / np.prod(shape)
-    power[..., 1:-1] *= 2  # for the half of the spectrum that is not stored
-    shells = np.rint(frequencies(np, shape) / SHELL_CYCLES[1]).astype(np.intp)
-    return np.bincount(shells.ravel(), power.ravel(), len(SHELL_CYCLES))
+    depth, height, width = shape = [fft_size(size) for size in values_zyx.shape]
+    z, y, x = np.fft.rfftfreq(depth), np.fft.fftfreq(height), np.fft.rfftfreq(width)
+    terms = twins.spectrum(values_zyx, shape)
+
+    def shell_sums(rows: slice) -> np.ndarray:
+        power = abs(terms[:, rows]) ** 2
+        power[1 : depth // 2] += power[: depth // 2 : -1]  # opposite frequencies along z share their shell
+        power = power[: len(z)]
+        power[..., 1:-1] *= 2  # for the half of the spectrum that is not stored
+        cycles = np.sqrt(z[:, None, None] ** 2 + y[rows, None] ** 2 + x**2)
+        shells = np.rint(cycles / SHELL_CYCLES[1]).astype(np.intp)
+        return np.bincount(shells.ravel(), power.ravel(), len(SHELL_CYCLES))
+
+    return np.sum(cores.for_slabs(shell_sums, height, depth * width), axis=0)

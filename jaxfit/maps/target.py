@@ -5,22 +5,19 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxfit.maps import twins
 from jaxfit.maps.boxes import bounding_box
 from jaxfit.maps.cut_edges import continue_past_cut
-from jaxfit.maps.filters import apply_filter, radial_power, regrid, resample
-from jaxfit.maps.of_body import share_within
+from jaxfit.maps.filters import apply_filter, low_passed, radial_power, regrid, resample
+from jaxfit.maps.reach import reach_of, within_reach
 from jaxfit.maps.signal import weigh_by_signal
-from jaxfit.maps.simulation import point_density, typical_density
+from jaxfit.maps.simulation import typical_density
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
-from jaxfit.ops.sizes import fft_size
 from jaxfit.settings import Settings
 
 TRIM_MARGIN = 10.0  # Å kept round the envelope, on top of one resolution length
 OVERSIZE = 1.5  # a body's radius of gyration over that of the map's whole box
-REACH_SHARE = 0.7  # of the overlap that a body has with its own envelope
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +43,7 @@ class FilteredMap:
     def thinned(self) -> tuple[np.ndarray, np.ndarray]:
         """The map and its square, low-passed so that they may be read every `oversampling` voxels."""
         values = self.density.values_zyx
-        matrices = [
-            twins.resampling_matrix(size, np.arange(size), self.oversampling) for size in values.shape
-        ]
-        return twins.transform_axes(values, matrices), twins.transform_axes(values**2, matrices)
+        return low_passed(values, self.oversampling), low_passed(values**2, self.oversampling)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,25 +150,9 @@ class Target:
         return bool(body.gyration_radius <= OVERSIZE * np.linalg.norm(sides) / np.sqrt(12))
 
     def reach(self, body: Body) -> DensityMap:
-        """At least 1 wherever the body's centre could be.
+        """At least 1 wherever the body's centre could be."""
+        return reach_of(body, self.envelope)
 
-        That is not the envelope itself, since the centre of a ring lies in solvent. It is where the
-        body, averaged over all rotations, overlaps the envelope nearly as well as it does itself.
-        """
-        voxel_size = max(self.envelope.voxel_size, body.gyration_radius / 4)
-        coarse = resample(self.envelope, voxel_size)
-        radii = np.linalg.norm(body.landmarks_xyz, axis=1)
-        directions = np.random.default_rng(0).normal(size=(16, len(radii), 3))
-        spun_xyz = (directions * (radii / np.linalg.norm(directions, axis=2))[..., None]).reshape(-1, 3)
-
-        half = int(radii.max() / voxel_size) + 2
-        grid = DensityMap(np.empty((2 * half + 1,) * 3), voxel_size, (-half * voxel_size,) * 3)
-        spun = point_density(spun_xyz, np.ones(len(spun_xyz)), 0.0, like=grid).values_zyx
-        shape, axes = [fft_size(size + 2 * half) for size in coarse.values_zyx.shape], (0, 1, 2)
-        product = np.fft.rfftn(coarse.values_zyx, shape, axes) * np.fft.rfftn(spun / spun.sum(), shape, axes)
-        overlap = np.fft.irfftn(product, shape, axes)[
-            tuple(slice(0, n + 2 * half) for n in coarse.values_zyx.shape)
-        ]
-        overlap = overlap[(slice(half - 1, 1 - half),) * 3]  # the box, and one voxel to interpolate towards
-        needed = REACH_SHARE * min(float(share_within(body, spun_xyz)), overlap.max())
-        return DensityMap(overlap / needed, voxel_size, tuple(np.subtract(coarse.origin_xyz, voxel_size)))
+    def allowed_zyx(self, body: Body, like: DensityMap) -> np.ndarray:
+        """The voxels of a grid at which the body's centre could be; failing any, the likeliest."""
+        return within_reach(self.reach(body), like)

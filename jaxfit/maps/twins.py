@@ -8,14 +8,17 @@ the two together.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxfit import ops
+from jaxfit.maps import banded
 from jaxfit.ops import filters, spreading
-from jaxfit.parallel import blas, devices, internals
+from jaxfit.ops.sizes import pad_to
+from jaxfit.parallel import blas, cores, devices, internals
 
 # For each operation and platform, the voxels or points from which JAX is quicker; otherwise it never is.
 JAX_FROM = {
@@ -25,8 +28,8 @@ JAX_FROM = {
     ("interpolate", "gpu"): 128**3,
     ("interpolate", "cpu"): 128**3,
 }
-THREADED_VOXELS = 2**23  # from which several BLAS threads repay their start
-SLAB_VOXELS = 2**18  # what stays in a CPU's cache
+BANDED_VOXELS = 2**20  # from which threads and skipping the zeros of a matrix repay their set-up
+ROUNDING = 8  # units in the last place, by which a long sum errs anyway
 
 
 def blur(values_zyx: np.ndarray, sigma_voxels: float) -> np.ndarray:
@@ -42,11 +45,15 @@ def laplacian(values_zyx: np.ndarray) -> np.ndarray:
     """`ops.laplacian`."""
     if _jax_is_quicker("laplacian", values_zyx.size):
         return _by_jax(ops.laplacian, values_zyx)
-    result, depth = np.empty_like(values_zyx), max(4, SLAB_VOXELS // values_zyx[0].size)
-    for start in range(0, len(result), depth):
-        planes = np.arange(start - 1, min(start + depth, len(result)) + 1)
-        slab = np.pad(values_zyx.take(planes, axis=0, mode="clip"), ((0, 0), (1, 1), (1, 1)), mode="edge")
-        result[start : start + depth] = filters.laplacian_stencil(slab)
+    result = np.empty(values_zyx.shape, values_zyx.dtype)
+
+    def filter_slab(slab: slice) -> None:
+        first, stop = max(slab.start - 1, 0), min(slab.stop + 1, len(result))
+        repeats = (first + 1 - slab.start, slab.stop + 1 - stop), (1, 1), (1, 1)
+        result[slab] = filters.laplacian_stencil(np.pad(values_zyx[first:stop], repeats, mode="edge"))
+
+    # At least four planes at a time, since the two beside them are worked on too.
+    cores.for_slabs(filter_slab, len(result), min(result[0].size, cores.SLAB_VOXELS // 4))
     return result
 
 
@@ -65,16 +72,32 @@ def resample(
         resampling_matrix(size, first + step_voxels * np.arange(count), step_voxels, sigma_voxels)
         for size, first, count in zip(values_zyx.shape, first_zyx, shape_zyx, strict=True)
     ]
-    return transform_axes(values_zyx, matrices)
+    return transform_axes(values_zyx, matrices, ROUNDING * np.finfo(values_zyx.dtype).eps)
 
 
 def resampling_matrix(
     size: int, indices: np.ndarray, step_voxels: float, sigma_voxels: float = 0.0
 ) -> np.ndarray:
     """Band-limited interpolation of `size` samples at `indices`, fit to be sampled every `step_voxels`."""
+    analysis, synthesis = resampling_factors(size, indices, step_voxels, sigma_voxels)
+    with blas.one_thread():
+        return synthesis @ analysis
+
+
+def resampling_factors(
+    size: int, indices: np.ndarray, step_voxels: float, sigma_voxels: float = 0.0
+) -> tuple[np.ndarray, np.ndarray]:
+    """`resampling_matrix` in two: from the samples to the terms of their cosine series, and from those on."""
     cycles, gains = filters.cosine_series(np, size, step_voxels, sigma_voxels)
-    series = filters.CosineSeries(cycles[gains > 1e-12], gains[gains > 1e-12])  # the rest adds nothing
-    return filters.interpolation_matrix(np, series, size, indices)
+    count = np.count_nonzero(gains > 1e-12)  # the rest adds nothing
+    return _cosines(size)[:count], np.cos(2 * np.pi * np.outer(indices + 0.5, cycles[:count])) * gains[:count]
+
+
+@lru_cache(maxsize=16)
+def _cosines(size: int) -> np.ndarray:
+    """Shape (terms, samples). The angles are multiples of π / 2n, so only 4n of them differ."""
+    multiples = np.outer(np.arange(size), 2 * np.arange(size) + 1) % (4 * size)
+    return np.cos(np.pi / (2 * size) * np.arange(4 * size))[multiples]
 
 
 def density(
@@ -116,11 +139,34 @@ def interpolate(values_zyx: np.ndarray, index_zyx: np.ndarray) -> np.ndarray:
     return values
 
 
-def transform_axes(values_zyx: np.ndarray, matrices: Sequence[np.ndarray]) -> np.ndarray:
-    if values_zyx.size >= THREADED_VOXELS:
-        return filters.transform_axes(values_zyx, matrices)
+def spectrum(values_zyx: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
+    """`rfftn` of the values, padded with zeros to a shape, with the norm "ortho".
+
+    NumPy is up to ten times as slow with its default norm, and twice as slow if it pads for itself.
+    """
+    depth, height, width = shape_zyx
+    terms = np.zeros((depth, height, width // 2 + 1), np.result_type(values_zyx, np.complex64))
+
+    def transform_planes(slab: slice) -> None:
+        rows = np.fft.rfft(pad_to(values_zyx[slab], width, axis=2), norm="ortho")
+        np.fft.fft(pad_to(rows, height, axis=1), axis=1, norm="ortho", out=terms[slab])
+
+    def transform_columns(rows: slice) -> None:
+        terms[:, rows] = np.fft.fft(np.ascontiguousarray(terms[:, rows]), axis=0, norm="ortho")
+
+    cores.for_slabs(transform_planes, len(values_zyx), height * width)
+    cores.for_slabs(transform_columns, height, depth * width)
+    return terms
+
+
+def transform_axes(
+    values_zyx: np.ndarray, matrices: Sequence[np.ndarray], negligible: float = 0.0
+) -> np.ndarray:
+    """`ops.filters.transform_axes`. It may leave out entries below `negligible` times a matrix's largest."""
     with blas.one_thread():
-        return filters.transform_axes(values_zyx, matrices)
+        if max(values_zyx.size, math.prod(map(len, matrices))) < BANDED_VOXELS:
+            return filters.transform_axes(values_zyx, matrices)
+        return banded.transform_axes(values_zyx, matrices, negligible)
 
 
 def _jax_is_quicker(operation: str, size: int) -> bool:

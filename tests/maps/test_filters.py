@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from jaxfit.maps.filters import resample
+from jaxfit.maps.filters import SHELL_CYCLES, low_passed, radial_power, resample
 from jaxfit.maps.simulation import simulate_density
 from jaxfit.maps.twins import laplacian
 from jaxfit.ops.density_map import DensityMap
@@ -38,3 +38,12 @@ def test_resampling_moves_nothing(voxel_size):
     centre, sigma = centre_and_sigma(resample(DensityMap(blob, 1.0, (5, -9, 2)), voxel_size, sigma=2.0))
     np.testing.assert_allclose(centre, [27.2, 11.9, 23.3], atol=0.01)
     np.testing.assert_allclose(sigma, np.hypot(3, 2), rtol=0.01)
+
+
+def test_a_wave_has_its_power_in_its_own_shell_and_a_low_pass_takes_out_the_fine_one():
+    z, y, x = np.indices((24, 48, 48)) + 0.5
+    coarse, fine = np.cos(2 * np.pi * z / 12), 2 * np.cos(2 * np.pi * x / 4) * np.cos(2 * np.pi * y / 3)
+    expected = np.zeros(len(SHELL_CYCLES))
+    expected[[192 // 12, 192 * 5 // 12]] = (coarse**2).sum(), (fine**2).sum()
+    np.testing.assert_allclose(radial_power(coarse + fine), expected, atol=1e-6)
+    np.testing.assert_allclose(low_passed(coarse + fine, 3), coarse, atol=1e-9)

@@ -7,7 +7,8 @@ import pytest
 
 import jaxfit
 from jaxfit import ops
-from jaxfit.maps import twins
+from jaxfit.maps import banded, twins
+from jaxfit.parallel import cores
 
 rng = np.random.default_rng(0)
 VOLUME = rng.normal(size=(9, 10, 11)).astype(np.float32)
@@ -21,7 +22,7 @@ ARGUMENTS = {
 
 @pytest.mark.parametrize("name", ARGUMENTS)
 def test_a_large_array_goes_to_jax_and_gets_the_same(name, monkeypatch):
-    monkeypatch.setattr(twins, "SLAB_VOXELS", 1)  # several slabs, as in a real map
+    monkeypatch.setattr(cores, "SLAB_VOXELS", 1)  # several slabs, as in a real map
     operation, calls = getattr(ops, name), []
     monkeypatch.setattr(ops, name, lambda *args, **named: calls.append(name) or operation(*args, **named))
     by_numpy = getattr(twins, name)(*ARGUMENTS[name])
@@ -31,6 +32,23 @@ def test_a_large_array_goes_to_jax_and_gets_the_same(name, monkeypatch):
     assert calls == [name]
     assert by_jax.dtype == by_numpy.dtype == np.float32
     np.testing.assert_allclose(by_jax, by_numpy, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["blur", "resample"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_bands_and_threads_change_nothing(name, order, monkeypatch):
+    values, arguments = rng.normal(size=(30, 32, 34)).astype(np.float32)[1:, 2:, ::order], ARGUMENTS[name][1:]
+    plain = getattr(twins, name)(values, *arguments)
+    monkeypatch.setattr(twins, "BANDED_VOXELS", 1)
+    monkeypatch.setattr(banded, "BLOCK_ROWS", 3)
+    monkeypatch.setattr(cores, "SLAB_VOXELS", 2000)
+    np.testing.assert_allclose(getattr(twins, name)(values, *arguments), plain, atol=2e-6)
+
+
+def test_the_spectrum_is_numpys(monkeypatch):
+    monkeypatch.setattr(cores, "SLAB_VOXELS", 300)
+    expected = np.fft.rfftn(VOLUME, (12, 10, 16), (0, 1, 2), norm="ortho")
+    np.testing.assert_allclose(twins.spectrum(VOLUME, (12, 10, 16)), expected, atol=2e-6)
 
 
 def test_simulate_gives_ops_density_also_where_atoms_leave_the_box():
