@@ -1,5 +1,5 @@
 """`python -m jaxfit`."""
 
-from jaxfit.cli import main
+from jaxfit.cli import main_and_exit
 
-raise SystemExit(main())
+main_and_exit()

@@ -60,6 +60,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _interrupted(ending.status_of_interrupt(interrupt))
 
 
+def main_and_exit() -> NoReturn:
+    """The command itself, after which the process has nothing left to do."""
+    status = main()
+    ending.skip_teardown()
+    raise SystemExit(status)
+
+
 def _run(words: Sequence[str]) -> int:
     try:
         args = make_parser().parse_args(words)

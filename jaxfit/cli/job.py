@@ -18,7 +18,7 @@ from jaxfit.output.link_files import LINKS
 from jaxfit.output.results import Result, refuse_to_lose_inputs, write_result
 from jaxfit.output.saved_state import clear_state
 from jaxfit.output.validation_files import VALIDATION_FILES
-from jaxfit.parallel import devices
+from jaxfit.parallel import internals
 from jaxfit.settings import Settings
 
 AnyResult = TypeVar("AnyResult", bound=Result)
@@ -35,7 +35,7 @@ def run_job(
     settings = settings_from(args)
     options |= {name: getattr(args, name) for name in ("crosslinks", "seed") if name in args}
     Settings(**settings)
-    if not devices.is_first_process():
+    if internals.process_id_and_count()[0] > 0:  # which, unlike `devices`, does not wait for them to start
         return _run(args, job, models, settings, options, first=False)
     refuse_to_lose_inputs(args.directory, [args.map, args.mask, args.fixed, *(args.half_maps or ()), *inputs])
     refuse_to_lose_inputs(args.directory, [options.get("crosslinks")], outputs=[LINKS])

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import argparse
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -128,11 +129,25 @@ def settings_from(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def start_runtime(args: argparse.Namespace) -> None:
-    """Claim the cores, set up the compilation cache and join the other processes, before JAX is used."""
-    from jaxfit.parallel import cluster, runtime
+def start_runtime(args: argparse.Namespace, *, in_background: bool = False) -> None:
+    """Claim the cores, set up the compilation cache and join the other processes, before JAX is used.
 
+    With `in_background`, the devices start while the command goes on, until `head_start.wait_for_devices`.
+    """
+    from jaxfit.parallel import ending, head_start, launchers, runtime
+
+    hosts = [getattr(args, name, None) for name in ("coordinator", "processes", "process_id")]
+    is_alone = "coordinator" not in args or not launchers.find_place(hosts[0], hosts[1], hosts[2], os.environ)
+    owns_devices = is_alone and ending.is_command()
     runtime.claim_cores()
+    if ending.is_command():
+        runtime.reuse_memory()
+    if owns_devices:
+        head_start.wake_gpu()
     runtime.configure()
-    if hasattr(args, "coordinator"):
-        cluster.join_hosts(args.coordinator, args.processes, args.process_id)
+    if owns_devices and in_background:
+        head_start.start_devices()
+    if "coordinator" in args and not owns_devices:
+        from jaxfit.parallel.cluster import join_hosts
+
+        join_hosts(*hosts)

@@ -52,20 +52,15 @@ class TerminalMonitor(Monitor):
         return True
 
     def advance(self, what: str, done: int, total: int) -> None:
-        if not self.speaks:
+        if not (self.speaks and sys.stderr and sys.stderr.isatty()):
             return
         if self._bar is None or (self._bar.desc, self._bar.total) != (what, total) or done < self._bar.n:
             from tqdm import tqdm
 
             self.close_bar()
             layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-            self._bar = tqdm(
-                desc=what, total=total, initial=done, leave=False, disable=None, bar_format=layout
-            )
-        if self._bar.disable:  # not a terminal
-            self._bar = None
-        else:
-            self._bar.update(done - self._bar.n)
+            self._bar = tqdm(desc=what, total=total, initial=done, leave=False, bar_format=layout)
+        self._bar.update(done - self._bar.n)
 
     def close_bar(self) -> None:
         if self._bar is not None:

@@ -8,10 +8,11 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import fields
-from importlib import import_module
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jaxfit
 from jaxfit.errors import InputError
 from jaxfit.io.maps import write_map
 from jaxfit.jobs.building.results import BuildResult
@@ -135,7 +136,7 @@ def read_result(directory: str | os.PathLike[str]) -> StoredResult:
 
 def _record(result: Result, job: str, command: Sequence[str] | None) -> dict[str, Any]:
     density, validation = result.density, validation_of(result)
-    packages = ("jaxfit", "jax", "jaxlib", "numpy", "optax", "gemmi", "mrcfile")
+    packages = ("jax", "jaxlib", "numpy", "optax", "gemmi", "mrcfile")
     return {
         "format_version": FORMAT_VERSION,
         "job": job,
@@ -154,8 +155,8 @@ def _record(result: Result, job: str, command: Sequence[str] | None) -> dict[str
         **result.details,
         **({"validation": validation.numbers()} if validation else {}),
         "warnings": result.warnings,
-        "versions": {"python": platform.python_version()}
-        | {name: import_module(name).__version__ for name in packages},
+        "versions": {"python": platform.python_version(), "jaxfit": jaxfit.__version__}
+        | {name: metadata.version(name) for name in packages},
         "devices": devices.describe(),
         "timings": {stage: round(seconds, 3) for stage, seconds in result.seconds.items()},
     }

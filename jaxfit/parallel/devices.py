@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxfit.ops.sizes import round_down_to_power_of_two, round_up
 from jaxfit.parallel.exchange import gather
-from jaxfit.parallel.traces import jit_and_keep
+from jaxfit.parallel.programs import jit_and_keep
 
 MEMORY_SHARE = 0.25  # of what is free; XLA needs room of its own
 GPU_BATCH_BYTES = 2 << 30  # larger batches are no faster, and a small job should stay small

@@ -2,7 +2,7 @@
 
 XLA runs programs on threads of its own, and neither JAX nor Python waits for them at exit. The C library
 then destroys what those threads are using, such as the cached plans of FFTs, and the process crashes.
-A command that fails therefore skips that last step. Any other program waits for XLA first.
+A command therefore skips that last step, which is slow too. Any other program waits for XLA first.
 """
 
 import atexit
@@ -31,7 +31,8 @@ class _Command:
     def __init__(self) -> None:
         self.signal_number: int | None = None
         self.status: int | None = None
-        atexit.register(self._exit_if_failed)  # before JAX registers its own, so that this comes after it
+        self.skips_teardown = False
+        atexit.register(self._exit_early)  # before JAX registers its own, so that this comes after it
         for number in _STOPS:
             if signal.getsignal(number) is not signal.SIG_IGN:  # as SIGINT is in a background job
                 signal.signal(number, self._interrupt)
@@ -55,9 +56,9 @@ class _Command:
             signal.signal(signal.SIGALRM, self._interrupt)
             signal.setitimer(signal.ITIMER_REAL, every_seconds, every_seconds)
 
-    def _exit_if_failed(self) -> None:
-        if self.status:
-            exit_now(self.status)
+    def _exit_early(self) -> None:
+        if self.status or self.skips_teardown:
+            exit_now(self.status or 0)
 
 
 def run_as_command(work: Callable[[], int], on_interrupt: Callable[[int], int]) -> int:
@@ -83,6 +84,16 @@ def run_as_command(work: Callable[[], int], on_interrupt: Callable[[int], int]) 
     finally:
         command.repeat_interrupt(0)
     return command.status
+
+
+def skip_teardown() -> None:
+    """After a command's success: the system frees memory and devices far sooner than Python and XLA do."""
+    if not _command or _command.status or "jax" not in sys.modules or internals.coordination_client():
+        return
+    with suppress(OSError, ValueError, AttributeError):  # Python's own exit reports output that was lost
+        sys.stdout.flush()
+        internals.cancel_clean_up()
+        _command.skips_teardown = True
 
 
 def is_command() -> bool:

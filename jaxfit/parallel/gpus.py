@@ -6,6 +6,9 @@ leaves GPUs idle when a node has one process, and names a GPU that a task which 
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
+
+_DRIVER = "libcuda.so.1"
 
 
 def own_gpus(gpus_by_process: Sequence[Sequence[str]], process_id: int) -> list[int]:
@@ -16,10 +19,18 @@ def own_gpus(gpus_by_process: Sequence[Sequence[str]], process_id: int) -> list[
     return [(rivals.index(process_id) * share + k) % len(seen) for k in range(share)] if seen else []
 
 
+def wake_first_gpu() -> None:
+    """Start CUDA's driver and a context, which JAX then finds ready. Only JAX says if there is none."""
+    with suppress(OSError):
+        cuda, device, context = ctypes.CDLL(_DRIVER), ctypes.c_int(), ctypes.c_void_p()
+        if not (cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0)):
+            cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+
+
 def visible_gpus() -> list[str]:
     """Their UUIDs, in CUDA's order. Numbers would not do: each task that Slurm confines sees a GPU 0."""
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        cuda = ctypes.CDLL(_DRIVER)
     except OSError:
         return []
     count, device, uuid = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)

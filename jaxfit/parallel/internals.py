@@ -1,5 +1,10 @@
 """All that jaxfit takes from JAX's private modules. Each function says why the public API does not do."""
 
+import atexit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +31,13 @@ def process_id_and_count() -> tuple[int, int]:
     from jax._src import distributed
 
     return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def cancel_clean_up() -> None:
+    """JAX destroys its devices and caches at exit, and has no option not to."""
+    from jax._src import api
+
+    atexit.unregister(api.clean_up)
 
 
 def bind_cpu_collectives(address: str) -> None:
@@ -69,3 +81,34 @@ def mend_compilation_cache(folder: Path) -> None:
     vars(compilation_cache).update(
         get_executable_and_time=read_or_discard, put_executable_and_time=write_or_repair
     )
+
+
+def hardware() -> int:
+    """A fingerprint of what the compiler knows of the devices. A `device_kind` of "cpu" says too little."""
+    import jax
+    from jax._src.lib import xla_client
+
+    return xla_client.get_topology_for_devices(jax.devices()).fingerprint()
+
+
+@contextmanager
+def past_the_compilation_cache() -> Iterator[None]:
+    """What this thread compiles is neither looked up in JAX's cache nor stored there.
+
+    In 0.10.2, a program that came from the cache loses its machine code when it is serialised again.
+    `jax_enable_compilation_cache` is read only once.
+    """
+    token = _skips_cache().set(True)
+    try:
+        yield
+    finally:
+        _skips_cache().reset(token)
+
+
+@cache
+def _skips_cache() -> ContextVar[bool]:
+    from jax._src import compilation_cache
+
+    skips, is_used = ContextVar("skips_cache", default=False), compilation_cache.is_cache_used
+    vars(compilation_cache).update(is_cache_used=lambda backend: not skips.get() and is_used(backend))
+    return skips

@@ -1,6 +1,8 @@
 """Settings for the whole process, made before JAX starts. The user's own choices always stand."""
 
+import ctypes
 import os
+import sys
 import warnings
 from functools import cache
 
@@ -9,6 +11,9 @@ from jaxfit.parallel.cache import private_folder
 
 CACHE_BYTES = 2 << 30  # room for thousands of programs, and little of a home folder's quota
 MOST_CPU_DEVICES = 16  # each holds a copy of the map; beyond this, XLA's own threads use the cores
+BLAS_SPIN = 18  # OpenBLAS's idle threads spin for 2 to this power of cycles; by default for a quarter billion
+# By `mallopt`'s number: what is kept when freed, what is taken ahead, and from what size a block is mapped.
+MALLOC_BYTES = {-1: 128 << 20, -2: 16 << 20, -3: 32 << 20}
 
 
 def configure() -> None:
@@ -37,6 +42,15 @@ def _configure_jax() -> None:
 
 def claim_cores() -> None:
     """One JAX device for each core. For programs that own their process, before JAX is imported."""
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", str(BLAS_SPIN))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(cores, MOST_CPU_DEVICES)))
+
+
+def reuse_memory() -> None:
+    """For commands. glibc hands NumPy's temporaries back to the system, and each new page costs a fault."""
+    if sys.platform == "linux" and not any(name.startswith(("MALLOC_", "GLIBC_")) for name in os.environ):
+        mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)
+        for parameter, size in MALLOC_BYTES.items():
+            mallopt(parameter, size)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxfit.errors import InputError, is_out_of_memory
 from jaxfit.parallel.devices import compiler_options, replicate
 from jaxfit.parallel.exchange import gather_if_all_have, gloo_silenced
-from jaxfit.parallel.traces import jit_and_keep
+from jaxfit.parallel.programs import jit_and_keep
 
 _AXIS = "devices"
 

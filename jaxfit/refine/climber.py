@@ -5,11 +5,13 @@ falls to nothing over a distance of about 1. So one step size serves all bodies 
 line search is needed, which would make a batch of poses wait for its slowest.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import optax
+
+if TYPE_CHECKING:
+    import optax
 
 STEP_SIZE = 0.45  # 1 would be Newton's step on a round peak; less leaves room for the momentum
 MOMENTUM = 0.65  # carries a pose along a ridge, yet dies away within a dozen steps
@@ -17,8 +19,10 @@ LARGEST_SLOPE = 0.4  # so that no step jumps over a peak
 LOWEST_PEAK = 0.1  # a score below this says nothing about the height of the peak nearby
 
 
-def climber() -> optax.GradientTransformation:
+def climber() -> "optax.GradientTransformation":
     """For `RigidPoses` whose loss is minus each body's score, or minus the sum of them all."""
+    import optax  # only a command that has to trace pays for it
+
     by_height = optax.GradientTransformationExtraArgs(optax.init_empty_state, _scale_by_height)
     return optax.chain(by_height, optax.sgd(STEP_SIZE, MOMENTUM, nesterov=True))
 

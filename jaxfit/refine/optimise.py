@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxfit.errors import InputError
 from jaxfit.refine import moves
+
+if TYPE_CHECKING:  # it is slow to import, and a command whose programs are kept has no use for it
+    import optax
 
 Term = Callable[[Any], Float[Array, ""]]  # from the parameters to a loss
 
@@ -28,7 +30,7 @@ def minimise(
     terms: Sequence[Term],
     start: Any,
     *,
-    optimiser: optax.GradientTransformation | None = None,
+    optimiser: "optax.GradientTransformation | None" = None,
     steps: Int[ArrayLike, ""] = 50,
 ) -> Minimum:
     """The parameters with the least sum of terms that an optimiser meets; never worse than the start.
@@ -44,6 +46,8 @@ def minimise(
             and stops early once it gains nothing more.
         steps: How many steps to take. With 0, the loss is only measured.
     """
+    import optax
+
     if not isinstance(terms, Sequence) or not terms:
         raise InputError("there is no list of terms; give one or more functions of the parameters, in a list")
     if optimiser is not None and not isinstance(optimiser, optax.GradientTransformation):
@@ -79,14 +83,14 @@ class _State(NamedTuple):
     # optax expects a point in a vector space, and a rotation is none. So it is shown the sum of all steps,
     # counted from the start's value for an array and from zero for anything else.
     coordinates: Any
-    memory: optax.OptState
+    memory: "optax.OptState"
     best: Minimum
 
 
 def run_optimiser(
     measure: Callable[[Any], tuple[Array, Any]],
     start: Any,
-    optimiser: optax.GradientTransformation,
+    optimiser: "optax.GradientTransformation",
     steps: Any,
     *,
     loss_of: Any = None,
@@ -98,6 +102,8 @@ def run_optimiser(
     With `loss_shape=(n,)` it solves n independent problems, which lie along the first axis of the loss and of
     every parameter. A vmap of the whole loop would do the same, but takes twice as long to trace.
     """
+    import optax
+
     stepper, dtype = optax.with_extra_args_support(optimiser), jnp.result_type(*jax.tree.leaves(start))
 
     def advance(state: _State) -> _State:

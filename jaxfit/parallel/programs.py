@@ -1,0 +1,169 @@
+"""Compiled programs, kept between commands.
+
+JAX's compilation cache is found by a digest of the lowered program, so every run must first trace and lower
+it, which takes far longer than loading it. Here the executable is kept under a digest of what went into it:
+the source, the devices, the options and the shapes. A warm command neither traces nor lowers.
+"""
+
+import os
+import pickle
+import zlib
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.experimental import serialize_executable
+
+from jaxfit.ops.scores import SCORES
+from jaxfit.parallel import ending, internals
+from jaxfit.parallel.cache import private_folder
+from jaxfit.parallel.monitor import digest
+from jaxfit.parallel.watch import in_background
+
+MOST_BYTES = 1 << 30  # room for about a thousand programs; beyond it, those longest unused make room
+LOADED_AHEAD = 8  # programs; a fit uses about half as many, and the next map or model mostly the same
+_TRACED_UNDER = ("jax_enable_x64", "jax_default_matmul_precision")  # what a `with` block may have changed
+
+
+class _Program(NamedTuple):
+    """It takes and returns flat lists, so that an executable holds none of our classes."""
+
+    executable: jax.stages.Compiled
+    output_tree: Any
+
+
+_loading: dict[Path, Future[_Program | None]] = {}
+
+
+def jit_and_keep(
+    function: Callable[..., Any],
+    source: Callable[..., Any],
+    options: dict[str, Any],
+    compiler_options: dict[str, Any],
+) -> Callable[..., Any]:
+    """`jax.jit` of a function that is made of nothing but the function `source` and its `options`."""
+    jitted = jax.jit(function, compiler_options=compiler_options)
+    name = f"{source.__module__}.{getattr(source, '__qualname__', '<')}"
+    is_ours = name.startswith("jaxfit.") and "<" not in name  # a closure holds more than its name says
+    folder = _folder() if is_ours and all(map(_is_plain, options.values())) else None
+    if folder is None:
+        return jitted
+    described = name, {key: str(value) for key, value in options.items()}, compiler_options
+    programs: dict[Hashable, _Program] = {}
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        leaves, tree = jax.tree.flatten((arguments, keywords))
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return jitted(*arguments, **keywords)
+        signature = tree, *map(_kind_of, leaves), *(getattr(jax.config, key) for key in _TRACED_UNDER)
+        if signature not in programs:
+            path = folder / f"{_circumstances()}-{digest(described, signature)}"
+            kept = _loading.pop(path).result() if path in _loading else _load(path)
+            programs[signature] = kept or _compile(path, function, tree, leaves, compiler_options)
+            with suppress(OSError):
+                os.utime(path)
+        executable, output_tree = programs[signature]
+        return jax.tree.unflatten(output_tree, executable(*leaves))
+
+    return call
+
+
+def load_ahead() -> None:
+    """Start to load the programs that were last used, side by side."""
+    if folder := _folder():
+        with suppress(OSError):  # another command is making room
+            for path in _last_used_first(folder.glob(f"{_circumstances()}-*"))[:LOADED_AHEAD]:
+                _loading[path] = in_background(partial(_load, path))
+
+
+@cache
+def _folder() -> Path | None:
+    """Only a command keeps programs, since a Python program may have changed what they are traced from."""
+    if ending.is_command() and jax.process_count() == 1 and jax.config.values["jax_enable_compilation_cache"]:
+        return private_folder("programs")
+    return None
+
+
+def _is_plain(option: object) -> bool:
+    """Whether the option's text says all about it, as that of a function does not."""
+    if isinstance(option, tuple):
+        return all(map(_is_plain, option))
+    return isinstance(option, bool | int | float | str | None) or option in SCORES.values()
+
+
+def _kind_of(leaf: Any) -> Hashable:
+    """All that an executable demands of an argument."""
+    kind = jax.typeof(leaf)
+    place = leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
+    return kind.shape, kind.dtype, kind.weak_type, place
+
+
+@cache
+def _circumstances() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    if (optax := find_spec("optax")) and optax.origin:  # it states its version, and is slow to import
+        sources.append(Path(optax.origin))
+    versions = jax.__version__, jax.lib.__version__, jax.devices()[0].client.platform_version
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_FLAGS")))
+    text = np.frombuffer(b"".join(path.read_bytes() for path in sources), np.uint8)
+    return digest(text, versions, variables, internals.hardware())
+
+
+def _load(path: Path) -> _Program | None:
+    """None if it is missing, damaged or of no use here, and then it is made anew."""
+    with suppress(OSError, zlib.error, jax.errors.JaxRuntimeError):
+        (code, inputs, outputs), device_ids, output_tree = pickle.loads(zlib.decompress(path.read_bytes()))
+        devices = [{device.id: device for device in jax.devices()}[number] for number in device_ids]
+        executable = serialize_executable.deserialize_and_load(
+            code, inputs, outputs, execution_devices=devices
+        )
+        return _Program(executable, output_tree)
+    return None
+
+
+def _compile(
+    path: Path, function: Callable[..., Any], tree: Any, leaves: list[Any], compiler_options: dict[str, Any]
+) -> _Program:
+    output_trees = []
+
+    def of_leaves(*leaves: Any) -> list[Any]:
+        arguments, keywords = jax.tree.unflatten(tree, leaves)
+        outputs, output_tree = jax.tree.flatten(function(*arguments, **keywords))
+        output_trees.append(output_tree)
+        return outputs
+
+    lowered = jax.jit(of_leaves, compiler_options=compiler_options).lower(*leaves)
+    if "@lapack_" in lowered.as_text():  # JAX links these routines only as it lowers a call of one
+        return _Program(lowered.compile(), output_trees[0])
+    with internals.past_the_compilation_cache():
+        program = _Program(lowered.compile(), output_trees[0])
+    _save(path, program)
+    return program
+
+
+def _save(path: Path, program: _Program) -> None:
+    """If this fails, the next run only has to compile again. zlib's checksum shows a file that was cut."""
+    with suppress(OSError, ValueError, TypeError, NotImplementedError, jax.errors.JaxRuntimeError):
+        devices = program.executable.runtime_executable().local_devices()  # type: ignore[union-attr]
+        serialised = serialize_executable.serialize(program.executable)
+        stored = serialised, [device.id for device in devices], program.output_tree
+        path.write_bytes(zlib.compress(pickle.dumps(stored), 1))
+        _make_room(path.parent)
+
+
+def _make_room(folder: Path) -> None:
+    total_bytes = 0
+    for path in _last_used_first(folder.iterdir()):
+        total_bytes += path.stat().st_size
+        if total_bytes > MOST_BYTES:
+            path.unlink()
+
+
+def _last_used_first(paths: Iterable[Path]) -> list[Path]:
+    return sorted(paths, key=os.path.getmtime, reverse=True)
