@@ -8,6 +8,7 @@ compilation cache, and the transfers. It does not include compiling.
 
 import argparse
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -60,7 +61,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("twins.csv"))
     parser.add_argument("--sides", type=int, nargs="+", default=[64, 128, 256, 400])
     args = parser.parse_args()
-    table, twins.JAX_FROM = Table(args.output), {}  # so that the twins stay in NumPy
+    table, twins.JAX_FROM_POINTS = Table(args.output), sys.maxsize  # so that the twins stay in NumPy
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAXFIT_CACHE_DIR"] = cache
         runtime.configure()

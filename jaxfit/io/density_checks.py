@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from jaxfit.errors import InputError
+from jaxfit.parallel import cores
 
 # A molecule is a minority of high voxels, so real maps are skewed upwards: 0.9 for a crystal, 3 and more
 # for a particle in solvent.
@@ -17,11 +18,11 @@ def checked_values(values_zyx: np.ndarray, name: str, *, invert: bool) -> tuple[
     notes = []
     with np.errstate(over="ignore", invalid="ignore"):
         values = np.ascontiguousarray(values_zyx, dtype=np.float32)
-        low, high = values.min(), values.max()
+    low, high = _extremes(values)
     if not (np.isfinite(low) and np.isfinite(high)):
         values, count = _filled(values, name)
         notes.append(f"{name} has {count:,} NaN or infinite voxels; they were filled from their neighbours.")
-        low, high = values.min(), values.max()
+        low, high = _extremes(values)
     if low == high:
         raise InputError(f"{name} is constant (every voxel is {low:g}); give a map that holds density.")
     if invert:
@@ -32,6 +33,12 @@ def checked_values(values_zyx: np.ndarray, name: str, *, invert: bool) -> tuple[
             f"{name} seems to have inverted contrast (a molecule below the solvent); if so, {remedy}."
         )
     return values, tuple(notes)
+
+
+def _extremes(values: np.ndarray) -> tuple[float, float]:
+    """The lowest and highest value; NaN, if there is one."""
+    ends = np.array(cores.over_planes(lambda planes: (planes.min(), planes.max()), values))
+    return float(ends.min()), float(ends.max())
 
 
 def _filled(values: np.ndarray, name: str) -> tuple[np.ndarray, int]:

@@ -23,6 +23,7 @@ from jaxfit.io.mrc_writing import write_mrc
 from jaxfit.io.situs import read_situs
 from jaxfit.io.streams import one_line, open_unpacked
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.parallel import cores
 
 __all__ = ["WrongKindError", "checked_map", "file_kind", "read_map", "read_mask", "write_map"]
 
@@ -113,8 +114,11 @@ def _remembered(density: DensityMap) -> DensityMap:
 
 
 def _total(density: DensityMap) -> float:
-    with np.errstate(over="ignore", invalid="ignore"):
-        return float(density.values_zyx.sum())
+    @np.errstate(over="ignore", invalid="ignore")
+    def total(planes: np.ndarray) -> float:
+        return float(planes.sum())
+
+    return sum(cores.over_planes(total, density.values_zyx))
 
 
 def write_map(density: DensityMap, path: str | PathLike[str]) -> None:

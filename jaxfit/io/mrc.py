@@ -20,7 +20,7 @@ from jaxfit.io import limits
 from jaxfit.io.grids import FileGrid, check_memory, check_shape
 from jaxfit.io.mrc_header import HEADER_BYTES, OTHER_MODES, imod_flags, integers, parse_header
 from jaxfit.io.mrc_placement import read_placement
-from jaxfit.io.streams import CHUNK_BYTES
+from jaxfit.io.streams import CHUNK_BYTES, read_into
 
 _IMOD_SIGNED_BYTES = 1
 # Symmetry operators are lines of 80 characters such as "-X, Y+1/2, -Z". No space group has more than 192.
@@ -79,7 +79,7 @@ def _read_values(
     stream.seek(start)
     with _Corrected(header, stream) as corrected:
         try:
-            reader = MrcInterpreter(corrected)
+            reader = _Interpreter(corrected)
         except ValueError:  # all else that it objects to has been corrected
             raise truncated from None
     if len(stream.read(CHUNK_BYTES)) >= 1024:  # reaching the end also verifies a compressed file's checksum
@@ -106,6 +106,13 @@ def _extended_header_bytes(
     return claimed
 
 
+class _Interpreter(MrcInterpreter):
+    def _read_bytearray_from_stream(self, number_of_bytes: int) -> tuple[np.ndarray, int]:
+        """To fill a `bytearray` with zeros, page by small page, takes as long as to read the file."""
+        buffer = np.empty(number_of_bytes, np.uint8)
+        return buffer, self._iostream.readinto(buffer)
+
+
 class _Corrected(io.RawIOBase):
     """The header of one plain volume, followed by the rest of a stream."""
 
@@ -116,11 +123,9 @@ class _Corrected(io.RawIOBase):
         self._parts = io.BytesIO(record.tobytes()), rest
 
     def readinto(self, buffer: Any) -> int:
-        view, filled = memoryview(buffer), 0
-        for part in self._parts:  # in chunks, since unpacking makes a copy of what is asked for
-            while filled < len(view) and (count := part.readinto(view[filled : filled + CHUNK_BYTES])):
-                filled += count
-        return filled
+        view, (header, rest) = memoryview(buffer), self._parts
+        filled = header.readinto(view)
+        return filled + read_into(rest, view[filled:])
 
 
 def _is_unsigned(values_src: np.ndarray, header: Any) -> bool:

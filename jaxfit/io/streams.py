@@ -7,6 +7,7 @@ import codecs
 import gzip
 import io
 import json
+import os
 import stat
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 from jaxfit.errors import InputError
+from jaxfit.parallel import cores
 
 CHUNK_BYTES = 2**22
 DAMAGE = (OSError, EOFError, zlib.error)  # what reading an unpacked stream may raise
@@ -72,6 +74,21 @@ def read_up_to(stream: io.BufferedIOBase, size: int) -> bytearray:
     while len(data) < size and (chunk := stream.read(min(CHUNK_BYTES, size - len(data)))):
         data += chunk
     return data
+
+
+def read_into(stream: io.BufferedIOBase, view: memoryview) -> int:
+    """`readinto` in chunks, since unpacking copies what is asked for. A plain file is read on all cores."""
+    starts = range(0, len(view), CHUNK_BYTES)
+    if len(starts) > 1 and type(stream) is io.BufferedReader and hasattr(os, "preadv"):
+        file, first = stream.fileno(), stream.tell()
+        counts = cores.each(lambda at: os.preadv(file, [view[at : at + CHUNK_BYTES]], first + at), starts)
+        if sum(counts) == len(view):  # otherwise the file is short, or gives little at a time
+            stream.seek(first + len(view))
+            return len(view)
+    filled = 0
+    while filled < len(view) and (count := stream.readinto(view[filled : filled + CHUNK_BYTES])):
+        filled += count
+    return filled
 
 
 def as_text(stream: io.BufferedIOBase) -> io.TextIOWrapper:

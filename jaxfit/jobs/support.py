@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.maps.boxes import values_at
+from jaxfit.maps.boxes import corners_of, values_at
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import make_template
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
+from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.scores import HIGH_PASS_NCC, VARIANCE_FLOOR, WEIGHTED_NCC
 from jaxfit.refine.footprint import FINE_POINTS, make_footprint
 from jaxfit.settings import Settings
@@ -53,7 +54,6 @@ def measure_support(target: Target, body: Body, poses: Poses, resolution: float 
     resolution = resolution or target.resolution
     band = Settings(score=WEIGHTED_NCC if target.half_maps else HIGH_PASS_NCC)
     voxel_size = resolution / VOXELS_PER_RESOLUTION
-    density = target.filtered(resolution, voxel_size, band).density
     footprint = make_footprint(make_template(body, resolution, voxel_size, band), FINE_POINTS)
     points_xyz, template, mask = (field.T[footprint.mask > 0] for field in footprint[:3])
 
@@ -71,13 +71,15 @@ def measure_support(target: Target, body: Body, poses: Poses, resolution: float 
     template_mean = sums(template) / total
     template_variance = np.maximum(sums(template**2) / total - template_mean**2, 1e-20)
 
-    def correlations_of(placed_xyz: np.ndarray) -> np.ndarray:
+    def correlations_of(density: DensityMap, placed_xyz: np.ndarray) -> np.ndarray:
         values = values_at(density, placed_xyz)
         mean, square, product = (sums(terms) / total for terms in (values, values**2, values * template))
         variance = np.maximum(square - mean**2, VARIANCE_FLOOR)
         return (product - mean * template_mean) / np.sqrt(variance * template_variance)
 
-    correlations = np.array([correlations_of(placed_xyz) for placed_xyz in poses.place_each(points_xyz)])
+    corners_xyz = np.array([corners_of(placed_xyz) for placed_xyz in poses.place_each(points_xyz)])
+    parts = target.filtering(resolution, voxel_size, band).parts(corners_xyz)
+    correlations = np.array(list(map(correlations_of, parts, poses.place_each(points_xyz))))
     local = correlations[:, 1:]
     well_fitting = np.quantile(local, WELL_FITTING_QUANTILE, axis=1)
     supported = local > np.maximum(FAIR_SHARE * well_fitting[:, None], LEAST_CORRELATION)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfit.maps import twins
-from jaxfit.maps.boxes import values_at
+from jaxfit.maps.boxes import corners_of, values_at
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import make_template
 from jaxfit.models.body import Body, spread_by_weight
@@ -17,6 +17,7 @@ from jaxfit.settings import Settings, default_score
 MOST_STEPS, SETTLED = 40, 2e-5  # the latter is a change of scale
 DAMPING = 0.7  # finite differences flatten ∇S, which makes a whole step too long
 LARGEST_STEP = 0.25  # resolution lengths that a point may move at once; beyond it the slopes mean nothing
+MARGIN = 2.0  # resolution lengths that the points may move before the map round them is filtered anew
 
 
 class VoxelSize(NamedTuple):
@@ -36,7 +37,7 @@ def refine_voxel_size(target: Target, body: Body, pose: Poses) -> VoxelSize:
     """
     settings = Settings(score=default_score(target.half_maps))
     voxel_size = refinement_voxel(target, target.resolution)
-    density = target.filtered(target.resolution, voxel_size, settings).density
+    filtering = target.filtering(target.resolution, voxel_size, settings)
     template = make_template(body, target.resolution, voxel_size, settings)
     values_zyx = template.density.values_zyx
     voxels = np.unique(spread_by_weight(template.mask_zyx.ravel(), FINE_POINTS))
@@ -50,8 +51,12 @@ def refine_voxel_size(target: Target, body: Body, pose: Poses) -> VoxelSize:
     solver = np.linalg.pinv(design)
 
     matrix, centre_xyz = pose.rotations[0], pose.centres_xyz[0]
+    margin, filtered_at_xyz = MARGIN * target.resolution, np.full(3, np.inf)
     for _ in range(MOST_STEPS):
-        values = values_at(density, points_xyz @ matrix.T + centre_xyz)
+        placed_xyz = points_xyz @ matrix.T + centre_xyz
+        if abs(placed_xyz - filtered_at_xyz).max() > margin:
+            (density,), filtered_at_xyz = filtering.parts(corners_of(placed_xyz, margin)[None]), placed_xyz
+        values = values_at(density, placed_xyz)
         coefficients = solver @ values
         step = coefficients[1:8] / coefficients[0]
         reach = np.linalg.norm(step * np.repeat([body.gyration_radius, 1, body.gyration_radius], [3, 3, 1]))

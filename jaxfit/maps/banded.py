@@ -8,6 +8,7 @@ import numpy as np
 from jaxfit.parallel import cores
 
 BLOCK_ROWS = 32  # fewer make a product slow, and more make its band wide
+LONGER_SLABS = 2  # BLAS minds the cache itself, and threads wait for one another between short products
 
 
 class _Block(NamedTuple):
@@ -41,8 +42,8 @@ def transform_axes(values_zyx: np.ndarray, matrices: Sequence[np.ndarray], negli
         for block in along_z:
             np.matmul(block.entries, planes[block.columns, slab], out=result[block.rows, slab])
 
-    cores.for_slabs(transform_planes, len(read), max(read[0].size, height * width))
-    cores.for_slabs(transform_columns, height * width, max(len(read), depth))
+    cores.for_slabs(transform_planes, len(read), max(read[0].size, height * width) // LONGER_SLABS)
+    cores.for_slabs(transform_columns, height * width, max(len(read), depth) // LONGER_SLABS)
     return result.reshape(depth, height, width)
 
 
@@ -53,7 +54,10 @@ def _blocks(matrix: np.ndarray, negligible: float, dtype: np.dtype) -> tuple[sli
     for start in range(0, len(matrix), BLOCK_ROWS):
         rows = slice(start, start + BLOCK_ROWS)
         columns = _span(matters[rows, span])
-        blocks.append(_Block(rows, columns, matrix[rows, span][:, columns].astype(dtype)))
+        entries = matrix[rows, span][:, columns].copy()
+        # What is left out goes to each row's largest entry, so that a map's offset does no harm.
+        entries[np.arange(len(entries)), abs(entries).argmax(1)] += matrix[rows].sum(1) - entries.sum(1)
+        blocks.append(_Block(rows, columns, entries.astype(dtype)))
     return span, blocks
 
 

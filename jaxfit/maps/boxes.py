@@ -29,9 +29,15 @@ def cut_box(values_zyx: np.ndarray, first_zyx: np.ndarray, shape_zyx: Sequence[i
 def values_at(density: DensityMap, points_xyz: np.ndarray) -> np.ndarray:
     """The map at points (n, 3). It is read from a box round them, since sampling copies what it is given."""
     index_zyx = density.to_index_zyx(points_xyz)
-    first = np.floor(index_zyx.min(0)).astype(int)
-    box = cut_box(density.values_zyx, first, tuple(index_zyx.max(0).astype(int) + 2 - first))
+    first, last = np.floor(corners_of(index_zyx)).astype(int)
+    box = cut_box(density.values_zyx, first, tuple(last + 2 - first))
     return interpolate(box, (index_zyx - first).T)
+
+
+def corners_of(points_xyz: np.ndarray, margin: float = 0.0) -> np.ndarray:
+    """The low and high corner of a box round points (n, 3), shape (2, 3)."""
+    along_xyz = np.ascontiguousarray(points_xyz.T)  # NumPy is slow to reduce across short rows
+    return np.stack([along_xyz.min(1) - margin, along_xyz.max(1) + margin])
 
 
 def bounding_box(inside_zyx: np.ndarray) -> np.ndarray:

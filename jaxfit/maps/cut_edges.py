@@ -7,9 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxfit.maps.boxes import over_neighbours
+from jaxfit.maps.regions import dilated
 from jaxfit.maps.twins import blur
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.parallel import cores
 
 FLAT_SHARE = 0.05  # of all voxels, at exactly one value
 HARD_STEP = 0.25  # at the cut, relative to the RMS of the density that is left
@@ -34,13 +35,18 @@ def continue_past_cut(density: DensityMap, resolution: float) -> DensityMap:
     if (rows[kept] - flat).min() > THRESHOLDED * np.median(at_cut) > 0:
         return density  # zeroed below a contour: that edge is the molecule's own outline
 
-    kept = density.values_zyx != flat
-    interior = over_neighbours(np.logical_and, np.pad(kept, 1, mode="edge"))
-    rim = (kept & ~interior).astype(np.float32)
+    values = density.values_zyx
+    cut = values == flat
+    rim = dilated(cut, 1) & ~cut
     sigma = REACH * resolution / density.voxel_size
-    nearness = blur(rim, sigma)
-    # A weighted mean of the rim where that is near, and a fade to the flat level beyond.
-    carried = blur(rim * (density.values_zyx - flat), sigma) / np.maximum(
-        nearness, 0.3 * nearness[rim > 0].mean()
-    )
-    return replace(density, values_zyx=np.where(kept, density.values_zyx, flat + carried))
+    nearness = blur(rim.astype(np.float32), sigma)
+    least_nearness = 0.3 * nearness[rim].mean()
+    carried = blur(np.subtract(values, flat, out=np.zeros_like(values), where=rim), sigma)
+
+    def fill(slab: slice) -> None:
+        """A weighted mean of the rim where that is near, and a fade to the flat level beyond."""
+        faded = flat + carried[slab] / np.maximum(nearness[slab], least_nearness)
+        carried[slab] = np.where(cut[slab], faded, values[slab])
+
+    cores.for_slabs(fill, len(values), values[0].size)
+    return replace(density, values_zyx=carried)

@@ -1,5 +1,7 @@
 """Maps on other grids, through a score's filters, and by frequency."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -35,16 +37,40 @@ def resample(
     density: DensityMap, voxel_size: float, *, sigma: float = 0.0, box_zyx: np.ndarray | None = None
 ) -> DensityMap:
     """The map on a new grid, blurred by `sigma` Å and cut to a box of first and last voxel indices."""
+    axes = resampled_axes(density, voxel_size, sigma, box_zyx)
+    if axes.is_crop:
+        values = density.values_zyx[tuple(map(slice, axes.first_zyx, axes.first_zyx + axes.counts_zyx))]
+    else:
+        values = twins.resample(
+            density.values_zyx,
+            axes.counts_zyx.tolist(),
+            axes.step,
+            axes.first_zyx,
+            sigma / density.voxel_size,
+        )
+    return DensityMap(values, voxel_size, tuple(density.to_xyz(axes.first_zyx)))
+
+
+class NewAxes(NamedTuple):
+    """A new grid, in voxels of the old."""
+
+    first_zyx: np.ndarray
+    counts_zyx: np.ndarray
+    step: float
+    is_crop: bool  # whether the old voxels serve as they are
+
+
+def resampled_axes(
+    density: DensityMap, voxel_size: float, sigma: float, box_zyx: np.ndarray | None
+) -> NewAxes:
+    """The grid of `resample`, which shares its centre with the box."""
     shape = density.values_zyx.shape
     first, last = (np.zeros(3, int), np.subtract(shape, 1)) if box_zyx is None else box_zyx
     step = voxel_size / density.voxel_size
     if abs(step - 1) < 1e-5 and sigma == 0:
-        values = density.values_zyx[tuple(map(slice, first, last + 1))]
-    else:
-        counts = ((last - first) / step + 1.001).astype(int)
-        first = (first + last - (counts - 1) * step) / 2
-        values = twins.resample(density.values_zyx, counts, step, first, sigma / density.voxel_size)
-    return DensityMap(values, voxel_size, tuple(density.to_xyz(first)))
+        return NewAxes(first, last + 1 - first, 1.0, is_crop=True)
+    counts = ((last - first) / step + 1.001).astype(int)
+    return NewAxes((first + last - (counts - 1) * step) / 2, counts, step, is_crop=False)
 
 
 def regrid(density: DensityMap, like: DensityMap) -> np.ndarray:

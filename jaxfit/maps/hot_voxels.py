@@ -1,11 +1,13 @@
 """Single voxels, and clumps of a few, that are far too high or too low to be density."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
+from jaxfit.parallel import cores
 
 CANDIDATE_ROWS = 2048  # of either sign; the extreme voxel of each is examined
 SHARP = 0.4  # of a voxel's height; three of its six neighbours must be lower
@@ -62,7 +64,7 @@ def _find(values: np.ndarray, voxel_size: float, resolution: float) -> np.ndarra
 
 def _row_maxima(values: np.ndarray, sign: int) -> np.ndarray:
     """The indices, shape (n, 3), of the highest voxel of the rows that reach highest; or of the lowest."""
-    tops = values.max(2) if sign > 0 else -values.min(2)
+    tops = sign * np.concatenate(cores.over_planes(partial(np.max if sign > 0 else np.min, axis=2), values))
     z, y = np.unravel_index(np.argsort(tops, axis=None)[-CANDIDATE_ROWS:], tops.shape)
     return np.stack([z, y, (sign * values[z, y]).argmax(1)], axis=1)
 

@@ -1,11 +1,13 @@
 """A blurred map split into molecule and solvent."""
 
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxfit.maps.regions import dilated, flooded
 from jaxfit.maps.twins import blur
+from jaxfit.parallel import cores
 
 ENVELOPE_LEVEL = 0.35  # from solvent to molecule; low, so that weak domains stay inside
 FALSE_SHARE = 0.1  # of the voxels above the level, that noise may account for
@@ -33,11 +35,17 @@ def two_levels(values: np.ndarray) -> Levels:
         return Levels(float(ordered[0]), float(ordered[0]))
     # A few very bright voxels must not pass for the molecule.
     ordered = np.minimum(ordered, ordered[-1 - min(ordered.size // 1000, 200)])
-    below = np.arange(1, ordered.size)
     sums = np.cumsum(ordered - ordered[0])
-    low, high = sums[:-1] / below, (sums[-1] - sums[:-1]) / below[::-1]
-    split = np.argmax(below * below[::-1] * (high - low) ** 2)
-    return Levels(float(low[split] + ordered[0]), float(high[split] + ordered[0]))
+
+    def best_of(splits: slice) -> tuple[float, Levels]:
+        below = np.arange(splits.start, splits.stop) + 1.0
+        above = ordered.size - below
+        low, high = sums[splits] / below, (sums[-1] - sums[splits]) / above
+        variances = below * above * (high - low) ** 2
+        best = variances.argmax()
+        return variances[best], Levels(float(low[best] + ordered[0]), float(high[best] + ordered[0]))
+
+    return max(cores.for_slabs(best_of, ordered.size - 1, 1), key=itemgetter(0))[1]
 
 
 def is_clear_of_noise(values_zyx: np.ndarray, counted: np.ndarray, levels: Levels, background: float) -> bool:

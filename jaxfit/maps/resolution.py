@@ -1,6 +1,7 @@
 """The resolution of a map: from the map alone, from its half maps, or from atoms placed in it."""
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -28,6 +29,8 @@ LEAST_SOLVENT_SHARE = 0.02  # of the cube; from less, the noise is not measured
 # Measured over stated. Unsharpened and heavily filtered maps look coarser than their FSC, and few look finer.
 PLAUSIBLE_RATIOS = (1 / 1.45, 1.6)
 MOST_COARSENING = 1.2  # by a model, whose own errors look like a lack of resolution
+
+_widened_envelopes: WeakKeyDictionary[DensityMap, dict[int, DensityMap]] = WeakKeyDictionary()
 
 
 def apparent_resolution(density: DensityMap, mask: DensityMap | None = None) -> float:
@@ -137,7 +140,7 @@ def contradiction(stated: float, measured: float) -> bool:
 
 def _soft_envelope(target: Target, like: DensityMap) -> np.ndarray:
     """1 on the molecule, falling to 0 over about 10 Å or one resolution length."""
-    return _softened(target.envelope, dilated(target.envelope.values_zyx, 2), like)
+    return _softened(_widened_envelope(target, 2), like)
 
 
 def _soft_solvent(target: Target, like: DensityMap) -> np.ndarray:
@@ -147,18 +150,29 @@ def _soft_solvent(target: Target, like: DensityMap) -> np.ndarray:
     thin = DensityMap(sample, step * target.density.voxel_size, target.density.origin_xyz)
     thin = cropped(thin, like.to_xyz(np.array([(0, 0, 0), like.values_zyx.shape])))
     varies = dilated(thin.values_zyx, 1) > -dilated(-thin.values_zyx, 1)
-    usable = _softened(thin, 1 - dilated(~varies, 1).astype(np.float32), like) * _taper(like)
+    usable = _softened(_blurred(thin, ~dilated(~varies, 1)), like) * _taper(like)
     if target.mask is not None:
         usable *= blur(regrid(target.mask, like), 1.5) ** 2
     for steps in SOLVENT_GAPS_VOXELS:
-        weights = usable * (1 - _softened(target.envelope, dilated(target.envelope.values_zyx, steps), like))
+        weights = usable * (1 - _softened(_widened_envelope(target, steps), like))
         if np.mean(weights**2) > LEAST_SOLVENT_SHARE:
             return weights
     return np.zeros_like(usable)
 
 
-def _softened(grid: DensityMap, region_zyx: np.ndarray, like: DensityMap) -> np.ndarray:
-    return blur(regrid(replace(grid, values_zyx=blur(region_zyx, 1.0)), like), 1.0)
+def _widened_envelope(target: Target, steps: int) -> DensityMap:
+    widened = _widened_envelopes.setdefault(target.envelope, {})
+    if steps not in widened:
+        widened[steps] = _blurred(target.envelope, dilated(target.envelope.values_zyx > 0, steps))
+    return widened[steps]
+
+
+def _blurred(grid: DensityMap, region_zyx: np.ndarray) -> DensityMap:
+    return replace(grid, values_zyx=blur(region_zyx.astype(np.float32), 1.0))
+
+
+def _softened(region: DensityMap, like: DensityMap) -> np.ndarray:
+    return blur(regrid(region, like), 1.0)
 
 
 def _taper(density: DensityMap) -> np.ndarray:

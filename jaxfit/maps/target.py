@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxfit.maps.boxes import bounding_box
 from jaxfit.maps.cut_edges import continue_past_cut
-from jaxfit.maps.filters import apply_filter, low_passed, radial_power, regrid, resample
+from jaxfit.maps.filtering import FilteredMap, Filtering, sample_envelope
+from jaxfit.maps.filters import resample
 from jaxfit.maps.reach import reach_of, within_reach
 from jaxfit.maps.signal import weigh_by_signal
 from jaxfit.maps.simulation import typical_density
@@ -18,32 +19,6 @@ from jaxfit.settings import Settings
 
 TRIM_MARGIN = 10.0  # Å kept round the envelope, on top of one resolution length
 OVERSIZE = 1.5  # a body's radius of gyration over that of the map's whole box
-
-
-@dataclass(frozen=True, eq=False)
-class FilteredMap:
-    """The map at one resolution: trimmed, filtered, and scaled to variance 1 in its envelope."""
-
-    density: DensityMap
-    resolution: float
-    envelope_voxels: int
-
-    @property
-    def oversampling(self) -> int:
-        """Every how many voxels a template of this resolution needs to be sampled."""
-        return max(1, int(self.resolution / (4 * self.density.voxel_size)))
-
-    @cached_property
-    def power(self) -> tuple[np.ndarray, np.ndarray]:
-        """`radial_power` of the map and of its square, as mean squares over the envelope."""
-        values = self.density.values_zyx
-        return radial_power(values) / self.envelope_voxels, radial_power(values**2) / self.envelope_voxels
-
-    @cached_property
-    def thinned(self) -> tuple[np.ndarray, np.ndarray]:
-        """The map and its square, low-passed so that they may be read every `oversampling` voxels."""
-        values = self.density.values_zyx
-        return low_passed(values, self.oversampling), low_passed(values**2, self.oversampling)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +33,7 @@ class Target:
     repaired: DensityMap | None = None  # `density` without its bright spots, if it had any
     warnings: tuple[str, ...] = ()  # about what was left out of the envelope
     half_maps: tuple[DensityMap, ...] | None = None  # both, on the grid of `density`
-    _filtered: dict[tuple, FilteredMap] = field(default_factory=dict, init=False, repr=False)
+    _filterings: dict[tuple, Filtering] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def box_zyx(self) -> np.ndarray:
@@ -87,18 +62,10 @@ class Target:
     def contour(self) -> float:
         """A level that outlines the molecule: halfway from solvent to its typical density."""
         density = self.repaired or self.density
-        inside, _ = self._sample_inside(resample(density, density.voxel_size, box_zyx=self.box_zyx))
+        trimmed = resample(density, density.voxel_size, box_zyx=self.box_zyx)
+        inside = sample_envelope(self.envelope, trimmed).of(trimmed.values_zyx)
         above = inside[inside > self.solvent].astype(float) - self.solvent
         return self.solvent + (typical_density(above) / 2 if above.size else 0.0)
-
-    def _sample_inside(self, density: DensityMap) -> tuple[np.ndarray, int]:
-        """A map's values inside the envelope, from every `step`th voxel of each axis; and that step."""
-        step = max(1, int(density.values_zyx.size ** (1 / 3) / 64))
-        thin = DensityMap(
-            density.values_zyx[::step, ::step, ::step], step * density.voxel_size, density.origin_xyz
-        )
-        inside = regrid(self.envelope, thin) > 0.25
-        return thin.values_zyx[inside] if inside.sum() > 1 else thin.values_zyx.ravel(), step
 
     def mirrored(self) -> "Target":
         """The other hand: reflected in the plane through the middle of the box, normal to z."""
@@ -123,31 +90,37 @@ class Target:
             half_maps=self.half_maps and tuple(map(flip, self.half_maps)),
         )
 
-    def filtered(self, resolution: float, voxel_size: float, settings: Settings) -> FilteredMap:
+    def filtering(self, resolution: float, voxel_size: float, settings: Settings) -> Filtering:
         score = settings.scorer
         key = (resolution, voxel_size, score.map_filter, score.weigh_by_signal, settings.dtype)
-        if key not in self._filtered:
+        if key not in self._filterings:
             sigma = SIGMA_PER_RESOLUTION * np.sqrt(max(resolution**2 - self.resolution**2, 0))
-            if score.weigh_by_signal:
-                density, solvent = resample(self.weighted, voxel_size, sigma=sigma), 0.0
-            else:
-                density, solvent = (
-                    resample(self.uncut, voxel_size, sigma=sigma, box_zyx=self.box_zyx),
-                    self.solvent,
-                )
-            values = density.values_zyx.astype(settings.dtype, copy=False)
-            values = apply_filter(score.map_filter, values, voxel_size, resolution, solvent)
-            density = DensityMap(values, voxel_size, density.origin_xyz)
-            inside, step = self._sample_inside(density)
-            values /= float(inside.std(dtype=float)) or 1
-            if self.mask is not None:
-                values *= regrid(self.mask, density)
-            self._filtered[key] = FilteredMap(density, resolution, inside.size * step**3)
-        return self._filtered[key]
+            weighs = score.weigh_by_signal
+            self._filterings[key] = Filtering(
+                source=self.weighted if weighs else self.uncut,
+                box_zyx=None if weighs else self.box_zyx,
+                solvent=0.0 if weighs else self.solvent,
+                sigma=sigma,
+                voxel_size=voxel_size,
+                resolution=resolution,
+                map_filter=score.map_filter,
+                envelope=self.envelope,
+                mask=self.mask,
+                dtype=settings.dtype,
+            )
+        return self._filterings[key]
+
+    def filtered(self, resolution: float, voxel_size: float, settings: Settings) -> FilteredMap:
+        return self.filtering(resolution, voxel_size, settings).whole
+
+    @property
+    def largest_radius(self) -> float:
+        """The radius of gyration, in Å, beyond which a body is far too large for the box."""
+        sides = np.multiply(self.density.values_zyx.shape, self.density.voxel_size)
+        return float(OVERSIZE * np.linalg.norm(sides) / np.sqrt(12))
 
     def has_room_for(self, body: Body) -> bool:
-        sides = np.multiply(self.density.values_zyx.shape, self.density.voxel_size)
-        return bool(body.gyration_radius <= OVERSIZE * np.linalg.norm(sides) / np.sqrt(12))
+        return body.gyration_radius <= self.largest_radius
 
     def reach(self, body: Body) -> DensityMap:
         """At least 1 wherever the body's centre could be."""

@@ -1,15 +1,14 @@
 """Operations of `jaxfit.ops` for NumPy arrays that are used once, as in preparing a map.
 
-A fit meets dozens of shapes, each once or twice. For most, tracing the JAX function takes longer than
-NumPy takes to finish, so the twin runs the same formula in NumPy. An array goes to the JAX function from
-the size at which that is quicker. experiments/twins.py measures this, and tests/maps/test_twins.py holds
-the two together.
+A fit meets dozens of shapes, each once or twice. Tracing the JAX function, and moving the array there and
+back, takes longer than NumPy takes to finish, so the twin runs the same formula in NumPy: for a large array,
+on all cores. That also makes the filtered map of a search the same in every run, which its saved state needs.
+experiments/twins.py measures both ways, and tests/maps/test_twins.py holds the two together.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,15 +19,10 @@ from jaxfit.ops import filters, spreading
 from jaxfit.ops.sizes import pad_to
 from jaxfit.parallel import blas, cores, devices, internals
 
-# For each operation and platform, the voxels or points from which JAX is quicker; otherwise it never is.
-JAX_FROM = {
-    ("blur", "gpu"): 400**3,
-    ("resample", "gpu"): 400**3,
-    ("laplacian", "gpu"): 256**3,
-    ("interpolate", "gpu"): 128**3,
-    ("interpolate", "cpu"): 128**3,
-}
+JAX_FROM_POINTS = 128**3  # to interpolate at so many is the one thing that JAX does sooner
 BANDED_VOXELS = 2**20  # from which threads and skipping the zeros of a matrix repay their set-up
+# The Laplacian works on tiles whose partial sums stay in the cache, and whose borders add little.
+TILE_VOXELS, TILE_PLANES = 2**17, 8
 ROUNDING = 8  # units in the last place, by which a long sum errs anyway
 
 
@@ -36,24 +30,22 @@ def blur(values_zyx: np.ndarray, sigma_voxels: float) -> np.ndarray:
     """`ops.blur`."""
     if sigma_voxels <= filters.NO_BLUR_VOXELS:
         return values_zyx
-    if _jax_is_quicker("blur", values_zyx.size):
-        return _by_jax(ops.blur, values_zyx, sigma_voxels=sigma_voxels)
     return transform_axes(values_zyx, filters.gaussian_matrices(np, values_zyx.shape, sigma_voxels))
 
 
 def laplacian(values_zyx: np.ndarray) -> np.ndarray:
     """`ops.laplacian`."""
-    if _jax_is_quicker("laplacian", values_zyx.size):
-        return _by_jax(ops.laplacian, values_zyx)
     result = np.empty(values_zyx.shape, values_zyx.dtype)
 
     def filter_slab(slab: slice) -> None:
         first, stop = max(slab.start - 1, 0), min(slab.stop + 1, len(result))
         repeats = (first + 1 - slab.start, slab.stop + 1 - stop), (1, 1), (1, 1)
-        result[slab] = filters.laplacian_stencil(np.pad(values_zyx[first:stop], repeats, mode="edge"))
+        bordered = np.pad(values_zyx[first:stop], repeats, mode="edge")
+        rows = max(TILE_PLANES, TILE_VOXELS // bordered[:, 0].size)
+        for y in range(0, result.shape[1], rows):
+            result[slab, y : y + rows] = filters.laplacian_stencil(bordered[:, y : y + rows + 2])
 
-    # At least four planes at a time, since the two beside them are worked on too.
-    cores.for_slabs(filter_slab, len(result), min(result[0].size, cores.SLAB_VOXELS // 4))
+    cores.for_slabs(filter_slab, len(result), min(result[0].size, cores.SLAB_VOXELS // TILE_PLANES))
     return result
 
 
@@ -65,9 +57,6 @@ def resample(
     sigma_voxels: float = 0.0,
 ) -> np.ndarray:
     """`ops.resample`."""
-    if _jax_is_quicker("resample", max(values_zyx.size, math.prod(shape_zyx))):
-        grid = {"step_voxels": step_voxels, "first_zyx": first_zyx, "sigma_voxels": sigma_voxels}
-        return _by_jax(ops.resample, values_zyx, shape_zyx=shape_zyx, **grid)
     matrices = [
         resampling_matrix(size, first + step_voxels * np.arange(count), step_voxels, sigma_voxels)
         for size, first, count in zip(values_zyx.shape, first_zyx, shape_zyx, strict=True)
@@ -108,11 +97,7 @@ def density(
     voxel_size: float,
     origin_xyz: Sequence[float],
 ) -> np.ndarray:
-    """`ops.density`, in single precision.
-
-    The masses are always spread here, and only the blur may go to JAX. A GPU would add them in a
-    different order each time, and saved state is found by a digest of the result.
-    """
+    """`ops.density`, in single precision."""
     bordered_shape = tuple(size + 2 for size in shape_zyx)
     index_zyx = ((positions_xyz - np.asarray(origin_xyz)) / voxel_size)[:, ::-1] + 1
     corners = spreading.cell_corners(np, index_zyx, masses, voxel_size, bordered_shape)
@@ -123,8 +108,10 @@ def density(
 
 def interpolate(values_zyx: np.ndarray, index_zyx: np.ndarray) -> np.ndarray:
     """`ops.interpolate`, but with the indices along the first axis: (3, ...)."""
-    if _jax_is_quicker("interpolate", index_zyx[0].size):
-        return _by_jax(ops.interpolate, values_zyx, index_zyx=np.moveaxis(index_zyx, 0, -1))
+    # Never if the devices have yet to start, which takes longer still.
+    if index_zyx[0].size >= JAX_FROM_POINTS and internals.backends_have_started():
+        with jax.enable_x64(values_zyx.dtype == np.float64):
+            return np.array(devices.jitted(ops.interpolate)(values_zyx, np.moveaxis(index_zyx, 0, -1)))
     bordered = np.pad(values_zyx, 1)
     corner, fractions = 0, []
     for index, size in zip(index_zyx, bordered.shape, strict=True):
@@ -167,21 +154,3 @@ def transform_axes(
         if max(values_zyx.size, math.prod(map(len, matrices))) < BANDED_VOXELS:
             return filters.transform_axes(values_zyx, matrices)
         return banded.transform_axes(values_zyx, matrices, negligible)
-
-
-def _jax_is_quicker(operation: str, size: int) -> bool:
-    """Never if its devices have yet to start, which takes longer than any of these operations."""
-    started = internals.backends_have_started()
-    return started and size >= JAX_FROM.get((operation, jax.default_backend()), math.inf)
-
-
-def _by_jax(
-    operation: Callable[..., jax.Array],
-    values_zyx: np.ndarray,
-    *,
-    shape_zyx: Sequence[int] | None = None,
-    **arguments: Any,
-) -> np.ndarray:
-    static = {} if shape_zyx is None else {"shape_zyx": tuple(map(int, shape_zyx))}
-    with jax.enable_x64(values_zyx.dtype == np.float64):
-        return np.array(devices.jitted(operation, **static)(values_zyx, **arguments))

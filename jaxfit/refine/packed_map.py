@@ -1,5 +1,6 @@
 """Maps in a form whose shape is data, so that one compiled program reads them all."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,10 +8,12 @@ import jax
 import numpy as np
 
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.ops.sampling import PackedVolume, pack_volume, sample
-from jaxfit.ops.sizes import pad_to
+from jaxfit.ops.sampling import PackedVolume, sample
+from jaxfit.ops.sizes import pad_to, round_up
+from jaxfit.parallel import cores
 
 USUAL_VOXELS = 2**21  # most maps are padded to this, and so share their programs
+SHARED_ALIGNMENT = 64  # bytes; CPU devices share an array that starts at a multiple, and copy any other
 
 
 class PackedMap(NamedTuple):
@@ -30,8 +33,20 @@ class PackedMap(NamedTuple):
 
 
 def pack_map(density: DensityMap, *, at_least: int = USUAL_VOXELS) -> PackedMap:
-    origin, voxel = (np.array(x, density.values_zyx.dtype) for x in (density.origin_xyz, density.voxel_size))
-    return PackedMap(pack_volume(density.values_zyx, at_least=at_least), origin, voxel)
+    """As `pack_volume` lays a volume out, but on all cores, and in memory that CPU devices need not copy."""
+    values = density.values_zyx
+    shape = np.array(values.shape, np.int32) + 2
+    used = math.prod(shape.tolist())
+    flat = _aligned_zeros(round_up(max(used, at_least), per_octave=1 if used < 2**23 else 4), values.dtype)
+    inner = flat[:used].reshape(shape)[1:-1, 1:-1, 1:-1]
+    cores.for_slabs(lambda slab: np.copyto(inner[slab], values[slab]), len(values), values[0].size)
+    origin, voxel = (np.array(x, values.dtype) for x in (density.origin_xyz, density.voxel_size))
+    return PackedMap(PackedVolume(flat, shape), origin, voxel)
+
+
+def _aligned_zeros(size: int, dtype: np.dtype) -> np.ndarray:
+    spare = np.zeros(size * dtype.itemsize + SHARED_ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % SHARED_ALIGNMENT :][: size * dtype.itemsize].view(dtype)
 
 
 def pack_maps(densities: Sequence[DensityMap]) -> PackedMap:

@@ -1,13 +1,19 @@
 """The one ladder of resolutions, from a blurred map to the map itself."""
 
+import math
+
 import numpy as np
 
 from jaxfit.maps.target import Target
-from jaxfit.settings import require_positive
+from jaxfit.parallel import devices
+from jaxfit.refine.filtered_on_device import has_room, pack_on_device
+from jaxfit.refine.packed_map import USUAL_VOXELS, PackedMap, pack_map
+from jaxfit.settings import Settings, require_positive
 
 RUNG_RATIO = 2.0  # a pose refined at one resolution is within reach of the peak at half of it
 VOXELS_PER_RESOLUTION = 4
 LARGE_GRID = 2**25  # voxels, beyond which three for each resolution length must do
+MOST_PADDED_VOXELS = 2**23 - 1  # on the host, a larger map is worth a compiled program of its own
 
 
 def ladder(coarsest: float, finest: float) -> list[float]:
@@ -29,3 +35,20 @@ def refinement_voxel(target: Target, resolution: float) -> float:
     affordable = float(volume / LARGE_GRID) ** (1 / 3)
     coarsest = max(resolution / 3, target.density.voxel_size)
     return max(resolution / VOXELS_PER_RESOLUTION, min(affordable, coarsest))
+
+
+def packed_rung(target: Target, resolution: float, settings: Settings) -> PackedMap:
+    """The map at one rung, on the devices. One size for all rungs is one compiled program."""
+    rung, finest = (
+        target.filtering(one, refinement_voxel(target, one), settings)
+        for one in (resolution, target.resolution)
+    )
+
+    def pack() -> PackedMap:
+        shape = finest.grid.values_zyx.shape
+        if finest.is_large and finest.has_terms and devices.on_gpu() and has_room(finest):
+            return pack_on_device(rung, shape, owner=target)
+        size = np.clip(math.prod(side + 2 for side in shape), USUAL_VOXELS, MOST_PADDED_VOXELS)
+        return pack_map(rung.compute() if rung.is_large else rung.whole.density, at_least=int(size))
+
+    return devices.resident(rung, "packed", pack)

@@ -306,6 +306,15 @@ def test_situs_numbers_may_straddle_chunks(tmp_path, monkeypatch):
     np.testing.assert_allclose(density.values_zyx, BLOBS.values_zyx, atol=1e-6)
 
 
+def test_a_file_of_many_chunks_is_read_whole_and_what_follows_is_noticed(tmp_path, monkeypatch):
+    clean = read_bytes(CLEAN, tmp_path)
+    monkeypatch.setattr("jaxfit.io.streams.CHUNK_BYTES", 1100)
+    chunked, longer = read_bytes(CLEAN, tmp_path), read_bytes(CLEAN + bytes(2000), tmp_path)
+    np.testing.assert_array_equal(chunked.values_zyx, clean.values_zyx)
+    assert not chunked.warnings
+    assert "more data than its header" in longer.warnings[0]
+
+
 def test_reading_a_clean_map_imports_nothing_heavy(tmp_path):
     """JAX is the exception, since a map is a pytree."""
     code = (

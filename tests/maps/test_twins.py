@@ -20,16 +20,25 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize("name", ARGUMENTS)
-def test_a_large_array_goes_to_jax_and_gets_the_same(name, monkeypatch):
-    monkeypatch.setattr(cores, "SLAB_VOXELS", 1)  # several slabs, as in a real map
-    operation, calls = getattr(ops, name), []
-    monkeypatch.setattr(ops, name, lambda *args, **named: calls.append(name) or operation(*args, **named))
+@pytest.mark.parametrize("name", ["blur", "laplacian", "resample"])
+def test_a_twin_gives_the_same(name, monkeypatch):
+    monkeypatch.setattr(cores, "SLAB_VOXELS", 1)  # several slabs and tiles, as in a real map
+    monkeypatch.setattr(twins, "TILE_VOXELS", 1)
     by_numpy = getattr(twins, name)(*ARGUMENTS[name])
+    by_jax = jax.jit(lambda volume: getattr(ops, name)(volume, *ARGUMENTS[name][1:]))(VOLUME)
+    assert by_jax.dtype == by_numpy.dtype == np.float32
+    np.testing.assert_allclose(by_jax, by_numpy, atol=1e-5)
+
+
+def test_many_points_go_to_jax_and_get_the_same(monkeypatch):
+    operation, calls = ops.interpolate, []
+    monkeypatch.setattr(ops, "interpolate", lambda *args: calls.append(1) or operation(*args))
+    jax.devices()
+    by_numpy = twins.interpolate(*ARGUMENTS["interpolate"])
     assert not calls
-    monkeypatch.setattr(twins, "JAX_FROM", {(name, jax.default_backend()): 1})
-    by_jax = getattr(twins, name)(*ARGUMENTS[name])
-    assert calls == [name]
+    monkeypatch.setattr(twins, "JAX_FROM_POINTS", 1)
+    by_jax = twins.interpolate(*ARGUMENTS["interpolate"])
+    assert calls
     assert by_jax.dtype == by_numpy.dtype == np.float32
     np.testing.assert_allclose(by_jax, by_numpy, atol=1e-5)
 
