@@ -1,6 +1,7 @@
 """Each job's table and models. A writer returns the names of the models that a viewer should open."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxfit.io.lattice import lattice_origin_xyz
 from jaxfit.io.maps import write_map
+from jaxfit.io.pdb_moving import PdbPattern
 from jaxfit.io.tables import write_csv
 from jaxfit.jobs.results import AssemblyResult, FitResult, ScreenResult, Solution
 from jaxfit.jobs.validate import ValidationResult
@@ -40,9 +42,25 @@ def write_fit_files(result: FitResult, folder: Path) -> list[str]:
     write_map(
         replace(result.score_map, origin_xyz=lattice_origin_xyz(result.score_map)), folder / "score.mrc"
     )
-    return [
-        write_moved(result.model, s, folder / f"fit_{rank}") for rank, s in enumerate(result.solutions, 1)
-    ]
+    return _write_poses(result.model, result.solutions, folder)
+
+
+def _write_poses(model: AtomicModel | DensityMap, solutions: Sequence[Solution], folder: Path) -> list[str]:
+    """A PDB file is written in full only once. The others are that file with their own coordinates."""
+    names: list[str] = []
+    pattern = None
+    for rank, solution in enumerate(solutions, 1):
+        stem, move = folder / f"fit_{rank}", (solution.rotation, solution.translation_xyz)
+        if isinstance(model, DensityMap) or output_suffix(model, *move) != ".pdb":
+            names.append(write_moved(model, solution, stem))
+        elif pattern:
+            stem.with_suffix(".pdb").write_bytes(pattern.with_positions(solution.move(model.positions_xyz)))
+            names.append(f"{stem.name}.pdb")
+        else:
+            names.append(write_moved(model, solution, stem))
+            written = PdbPattern((folder / names[-1]).read_bytes())
+            pattern = written if written.holds(solution.move(model.positions_xyz)) else None
+    return names
 
 
 def write_assembly_files(result: AssemblyResult, folder: Path) -> list[str]:
