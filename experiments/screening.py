@@ -11,7 +11,7 @@ it: once with the true protein, and once without.
 
 `speed` screens the whole map, as a whole command. Its library stands in for a proteome's domains: the 17
 proteins, and compact pieces of 60 to 300 residues cut from the other structures. FOLDER holds the other
-version's package.
+version's package. Each version runs twice: with an empty cache of compiled programs, and then with it filled.
 """
 
 import argparse
@@ -96,10 +96,11 @@ def write_pieces(data: Path, folder: Path, count: int) -> None:
             elif len(residues) >= 1.5 * FEWEST_RESIDUES:
                 chains[tuple(one.name for one in residues)] = residues
     pool = list(chains.values())
+    traces_xyz = [np.array([one.find_atom("CA", "*").pos.tolist() for one in residues]) for residues in pool]
     lengths, seen = np.array([len(residues) for residues in pool]), set()
     while len(seen) < count - len(PROTEINS):
         index = rng.choice(len(pool), p=lengths / lengths.sum())
-        xyz = np.array([one.find_atom("CA", "*").pos.tolist() for one in pool[index]])
+        xyz = traces_xyz[index]
         size = int(np.exp(rng.uniform(np.log(FEWEST_RESIDUES), np.log(min(MOST_RESIDUES, len(xyz))))))
         nearest = tuple(np.sort(np.argsort(np.linalg.norm(xyz - rng.choice(xyz), axis=1))[:size]))
         if (index, nearest) not in seen:
@@ -108,9 +109,12 @@ def write_pieces(data: Path, folder: Path, count: int) -> None:
 
 
 def write_piece(residues: list[gemmi.Residue], path: Path, rng: np.random.Generator) -> None:
+    """By gemmi alone, which is quick enough for thousands of files."""
     structure = gemmi.Structure()
     structure.add_model(gemmi.Model(1)).add_chain(gemmi.Chain("A")).append_residues(residues)
-    write_model(model_from_structure(structure), path, Rotation.random(rng=rng).as_matrix(), np.zeros(3))
+    turn = gemmi.Mat33(Rotation.random(rng=rng).as_matrix().tolist())
+    structure[0].transform_pos_and_adp(gemmi.Transform(turn, gemmi.Vec3(0, 0, 0)))
+    structure.write_pdb(str(path))
 
 
 def ranks(data: Path, scratch: Path, table: Table, *, distinct: bool) -> None:
@@ -144,15 +148,28 @@ def ranks(data: Path, scratch: Path, table: Table, *, distinct: bool) -> None:
         )
 
 
-def run_command(words: list[str], package: Path) -> float:
-    """Run jaxfit from a folder, and return the most memory that it held, in GB."""
-    environment = os.environ | {"PYTHONPATH": str(package)}
+def run_command(words: list[str], package: Path, cache: Path) -> float:
+    """Run jaxfit from a folder, and return the most memory that one of its processes held, in GB."""
+    environment = os.environ | {"PYTHONPATH": str(package), "JAXFIT_CACHE_DIR": str(cache)}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen([sys.executable, "-P", "-m", "jaxfit", *words], env=environment, **quiet)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"jaxfit {' '.join(words)} failed")
+        raise SystemExit(f"jaxfit {' '.join(words[:6])} ... failed")
     return usage.ru_maxrss / 2**20
+
+
+def outcome(folder: Path) -> dict[str, float]:
+    record, rows, _ = jaxfit.read_result(folder)
+    named = [name.startswith("5no2") for site in record["sites"] for name in site]
+    return {
+        "first_pass_seconds": record["timings"].get("first pass", 0.0),
+        "full_fits_seconds": record["timings"]["screen"],
+        "fully_fitted": record["fully_fitted"],
+        "proteins_survived": sum(one["pass"] == "full" for one in rows if one["model"].startswith("5no2")),
+        "proteins_named": sum(named),
+        "others_named": len(named) - sum(named),
+    }
 
 
 def speed(data: Path, scratch: Path, table: Table, args: argparse.Namespace) -> None:
@@ -160,29 +177,17 @@ def speed(data: Path, scratch: Path, table: Table, args: argparse.Namespace) -> 
     write_pieces(data, scratch / "library", args.models)
     files = sorted(map(str, (scratch / "library").iterdir()))
     sample = list(np.random.default_rng(0).choice(files, min(args.sample, len(files)), replace=False))
-    here = Path(jaxfit.__file__).parents[1]
-    runs = {"this": (here, files)} | ({"other": (args.other.resolve(), sample)} if args.other else {})
-    for version, (package, models) in runs.items():
-        words = [
-            "screen",
-            str(scratch / "map.mrc"),
-            str(RESOLUTION),
-            "-d",
-            str(scratch / version),
-            "--overwrite",
-        ]
-        seconds, gigabytes = timed(partial(run_command, [*words, *models], package))
-        row = {"version": version, "models": len(models), "seconds": seconds, "peak_gb": gigabytes}
-        row["models_per_s"] = len(models) / seconds
-        if version == "this":
-            record, rows, _ = jaxfit.read_result(scratch / version)
-            named = [name.startswith("5no2") for site in record["sites"] for name in site]
-            row["fully_fitted"] = record["fully_fitted"]
-            row["proteins_survived"] = sum(
-                one["pass"] == "full" for one in rows if one["model"].startswith("5no2")
-            )
-            row |= {"proteins_named": sum(named), "others_named": len(named) - sum(named)}
-        table.add(row)
+    versions = {"this": (Path(jaxfit.__file__).parents[1], [str(scratch / "library")], len(files))}
+    if args.other:
+        versions["other"] = args.other.resolve(), sample, len(sample)
+    for version, (package, models, count) in versions.items():
+        folder, cache = scratch / version, scratch / f"{version}_cache"
+        words = ["screen", str(scratch / "map.mrc"), str(RESOLUTION), "-d", str(folder), "--overwrite"]
+        for state in ("empty", "filled"):
+            seconds, gigabytes = timed(partial(run_command, [*words, *models], package, cache))
+            row = {"version": version, "cache": state, "models": count, "seconds": seconds}
+            row |= {"models_per_s": count / seconds, "peak_gb": gigabytes}
+            table.add(row | (outcome(folder) if version == "this" else {}))
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxfit.api.common import announce, make_settings, run_fields
-from jaxfit.api.inputs import MapSource, ModelSource, require_inside, require_room
+from jaxfit.api.inputs import MapSource, ModelSource, require_inside, room_in
 from jaxfit.api.links import LinkSource, Measured, checked_seed, load_links
 from jaxfit.api.scene import Resolution, Scene, load_scene
 from jaxfit.api.starts import load_starts
@@ -149,7 +149,7 @@ def _checked(molecule: Molecule, scene: Scene, *, in_place: bool) -> tuple[str, 
     if not in_place:
         # The map may hold only one domain of a long chain.
         smallest = min(molecule.tree.leaves, key=lambda leaf: len(leaf.residues))
-        require_room(given.body(smallest.residues), model.name, scene.whole)
+        room_in(scene.whole).require(given.body(smallest.residues), model.name)
         return model.warnings
     if (molecule.start.copies or 1) > 1:
         raise InputError(

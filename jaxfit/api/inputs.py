@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 import gemmi
 import numpy as np
@@ -12,7 +14,7 @@ from jaxfit.io.maps import checked_map, file_kind, read_map
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.simulation import typical_density
-from jaxfit.maps.target import Target
+from jaxfit.maps.target import OVERSIZE, Target
 from jaxfit.models.body import PROTEIN_DENSITY, Body, make_body
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.reading import model_from_structure, read_model, select_atoms
@@ -56,6 +58,18 @@ def read_source(source: ModelSource, chains: Sequence[str] | None, min_plddt: fl
     return read_model(source, chains=chains, min_plddt=min_plddt)
 
 
+def folder_files(source: ModelSource) -> list[Path] | None:
+    """The visible files directly in a folder, by name. None if the source is no folder."""
+    if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):  # noqa: PTH112 - pathlib can raise
+        return None
+    try:
+        return sorted(p for p in Path(source).iterdir() if not p.is_dir() and not p.name.startswith("."))
+    except OSError as error:
+        raise InputError(
+            f"the folder {source} cannot be read ({error.strerror}); check its permissions"
+        ) from None
+
+
 def load_search_object(
     source: ModelSource | DensityMap, chains: Sequence[str] | None = None, min_plddt: float | None = None
 ) -> AtomicModel | DensityMap:
@@ -73,18 +87,29 @@ def load_search_object(
 
 def body_of(model: AtomicModel | DensityMap, target: Target) -> Body:
     body = _body_of_map(model, target.resolution) if isinstance(model, DensityMap) else body_of_atoms(model)
-    require_room(body, model.name, target)
+    room_in(target).require(body, model.name)
     return body
 
 
-def require_room(body: Body, name: str, target: Target) -> None:
-    sides = np.array(target.density.values_zyx.shape[::-1]) * target.density.voxel_size
-    if not target.has_room_for(body):
-        raise InputError(
-            f"{name} ({np.ptp(body.points_xyz, axis=0).max():.0f} Å long) is far larger than "
-            f"{target.density.name} ({' × '.join(f'{side:.0f}' for side in sides)} Å); "
-            "select chains with --chain, or check the map's voxel size (--voxel-size)"
-        )
+class Room(NamedTuple):
+    """What tells whether a body is too large for a map."""
+
+    map_name: str
+    sides_xyz: np.ndarray  # Å
+    largest_radius: float  # Å, of gyration
+
+    def require(self, body: Body, name: str) -> None:
+        if not body.gyration_radius <= self.largest_radius:
+            raise InputError(
+                f"{name} ({np.ptp(body.points_xyz, axis=0).max():.0f} Å long) is far larger than "
+                f"{self.map_name} ({' × '.join(f'{side:.0f}' for side in self.sides_xyz)} Å); "
+                "select chains with --chain, or check the map's voxel size (--voxel-size)"
+            )
+
+
+def room_in(target: Target) -> Room:
+    sides_xyz = np.array(target.density.values_zyx.shape[::-1]) * target.density.voxel_size
+    return Room(target.density.name, sides_xyz, float(OVERSIZE * np.linalg.norm(sides_xyz) / np.sqrt(12)))
 
 
 def _body_of_map(density: DensityMap, resolution: float) -> Body:

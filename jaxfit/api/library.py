@@ -1,52 +1,113 @@
 """A library's models as bodies. They are read as they are needed, so few are in memory at a time."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import shutil
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import starmap
+from itertools import chain, islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from tempfile import TemporaryDirectory, mkdtemp
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxfit.api.inputs import ModelSource, body_of, load_model
+from jaxfit.api.inputs import ModelSource, Room, body_of, load_model, room_in
 from jaxfit.api.library_files import Member, Source
 from jaxfit.errors import InputError
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.reading import select_atoms
+from jaxfit.models.residues import body_of_atoms
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.parallel.threads import in_order
+from jaxfit.parallel.workers import Workers, free_cores
 
 MOST_READERS = 8  # threads; they wait for the disk and unpack side by side, but share Python's lock
+FEWEST_WORKERS, MOST_WORKERS = 3, 16  # fewer leave no core idle that they could use; more outrun a GPU
+FILES_PER_WORKER = 48  # reading so many takes as long as starting one
+FILES_PER_CALL, CALLS_AHEAD = 8, 3  # of each worker, so that it has work while a batch is on the devices
 MOST_REMARKS = 10  # a library of predictions would give the same advice a thousand times
+
+Prepared = TypeVar("Prepared")
+
+
+def workers_for(sources: dict[str, Source]) -> int:
+    """How many processes repay their start. A model in memory or an accession is left to this one."""
+    count = min(free_cores(), MOST_WORKERS, len(sources) // FILES_PER_WORKER)
+    return count if count >= FEWEST_WORKERS and all(map(_is_on_disk, sources.values())) else 0
+
+
+def _is_on_disk(source: Source) -> bool:
+    return isinstance(source, Member) or (isinstance(source, str | os.PathLike) and os.path.lexists(source))
 
 
 class _Fetched(NamedTuple):
-    """A source that any thread can read once. If it was in an archive, it is now in a folder of its own."""
+    """A source that any thread or worker can read. One from an archive is now in a folder of its own."""
 
     name: str
     source: ModelSource
-    folder: AbstractContextManager[object] = nullcontext()
+    folder: Path | None = None
 
 
-def _fetch(name: str, source: Source) -> _Fetched:
+def _fetch(name: str, source: Source, scratch: str) -> _Fetched:
     if not isinstance(source, Member):
         return _Fetched(name, source)
-    folder = TemporaryDirectory(prefix="jaxfit-")
-    source.archive.copy(source.paths, Path(folder.name))
-    return _Fetched(name, Path(folder.name, source.name), folder)
+    folder = Path(mkdtemp(dir=scratch))
+    source.archive.copy(source.paths, folder)
+    return _Fetched(name, folder / source.name, folder)
 
 
 class _Read(NamedTuple):
     """What one source gave."""
 
     name: str
-    bodies: dict[str, Body | str]  # by the name of each part, its body or why it has none
+    parts: dict[str, Any]  # by the name of each, what was made of its body, or as text why nothing was
     warnings: tuple[str, ...]
+
+
+class _Reader(NamedTuple):
+    """How each source is read. It is small, so that it can be sent to a worker."""
+
+    room: Room
+    chains: Sequence[str] | None
+    min_plddt: float | None
+    domains: bool
+
+    def read_all(self, sources: Sequence[_Fetched], prepare: Callable[[Body], Any]) -> list[_Read]:
+        return [self._read(fetched, prepare) for fetched in sources]
+
+    def models(self, fetched: _Fetched) -> dict[str, AtomicModel]:
+        if self.domains:
+            return self._domains(fetched.name, fetched.source)
+        return {fetched.name: load_model(fetched.source, self.chains, self.min_plddt)}
+
+    def _read(self, fetched: _Fetched, prepare: Callable[[Body], Any]) -> _Read:
+        name, parts = fetched.name, {}
+        try:
+            models = self.models(fetched)
+        except InputError as error:
+            return _Read(name, {name: str(error)}, ())
+        for part, model in models.items():
+            try:
+                self.room.require(body := body_of_atoms(model), model.name)
+                parts[part] = prepare(body)
+            except (InputError, MemoryError) as error:
+                parts[part] = str(error) or "out of memory"
+        return _Read(name, parts, next(iter(models.values())).warnings)
+
+    def _domains(self, name: str, source: ModelSource) -> dict[str, AtomicModel]:
+        """Every node of the tree that `build` would search with, named by its residues."""
+        from jaxfit.api.starts import load_starts  # these import SciPy, which is slow
+        from jaxfit.models.molecule import make_molecule
+
+        (start,) = load_starts([source], chains=self.chains, min_plddt=self.min_plddt)
+        molecule, parts = make_molecule(start), {}
+        for domain in molecule.tree.walk():
+            ranges = molecule.labels.ranges(np.isin(np.arange(len(start.loose)), domain.residues))
+            parts[f"{name} {ranges}"] = select_atoms(start.model, chains=ranges.split())
+        return parts
 
 
 @dataclass(eq=False)
@@ -65,21 +126,26 @@ class Library:
 
     def bodies(self) -> Iterator[tuple[str, Body]]:
         """All the parts that can be used, in order and with their names."""
-        fetched = starmap(_fetch, self.sources.items())
-        for done, read in enumerate(in_order(self._read, fetched, min(os.cpu_count() or 1, MOST_READERS))):
-            self.monitor.advance("screening", done, len(self.sources))
-            self._remarks += read.warnings
-            for name, body in read.bodies.items():
-                if isinstance(body, str):
-                    self.skip(name, body)
-                else:
-                    self.source_of[name] = read.name
-                    yield name, body
+        return self.prepared(lambda body: body)
+
+    def prepared(
+        self, prepare: Callable[[Body], Prepared], workers: Workers | None = None
+    ) -> Generator[tuple[str, Prepared], None, None]:
+        """`bodies`, each passed through `prepare` where it is read: in the workers, or else in threads."""
+        with TemporaryDirectory(prefix="jaxfit-") as scratch:
+            fetched = (_fetch(name, source, scratch) for name, source in self.sources.items())
+            with closing(self._read_ahead(fetched, prepare, workers)) as groups:
+                for done, read in enumerate(chain.from_iterable(groups)):
+                    self.monitor.advance("screening", done, len(self.sources))
+                    yield from self._usable(read)
 
     def model(self, name: str) -> AtomicModel:
         """One of the parts, read again."""
         source = self.source_of[name]
-        return replace(self._parts(_fetch(source, self.sources[source]))[name], name=name)
+        with TemporaryDirectory(prefix="jaxfit-") as scratch:
+            return replace(
+                self._reader.models(_fetch(source, self.sources[source], scratch))[name], name=name
+            )
 
     def body(self, name: str) -> Body:
         return body_of(self.model(name), self.whole)
@@ -93,34 +159,31 @@ class Library:
         more = len(self._remarks) - MOST_REMARKS
         return (*self._remarks[:MOST_REMARKS], *[f"and {more} more warnings about models"] * (more > 0))
 
-    def _read(self, fetched: _Fetched) -> _Read:
-        name = fetched.name
-        try:
-            parts = self._parts(fetched)
-        except InputError as error:
-            return _Read(name, {name: str(error)}, ())
-        bodies: dict[str, Body | str] = {}
-        for part, model in parts.items():
-            try:
-                bodies[part] = body_of(model, self.whole)
-            except InputError as error:
-                bodies[part] = str(error)
-        return _Read(name, bodies, next(iter(parts.values())).warnings)
+    @property
+    def _reader(self) -> _Reader:
+        return _Reader(room_in(self.whole), self.chains, self.min_plddt, self.domains)
 
-    def _parts(self, fetched: _Fetched) -> dict[str, AtomicModel]:
-        with fetched.folder:
-            if self.domains:
-                return self._domains(fetched.name, fetched.source)
-            return {fetched.name: load_model(fetched.source, self.chains, self.min_plddt)}
+    def _read_ahead(
+        self, fetched: Iterator[_Fetched], prepare: Callable[[Body], Any], workers: Workers | None
+    ) -> Generator[list[_Read], None, None]:
+        read_all = self._reader.read_all
 
-    def _domains(self, name: str, source: ModelSource) -> dict[str, AtomicModel]:
-        """Every node of the tree that `build` would search with, named by its residues."""
-        from jaxfit.api.starts import load_starts  # these import SciPy, which is slow
-        from jaxfit.models.molecule import make_molecule
+        def read(group: list[_Fetched]) -> list[_Read]:
+            found = workers.call(read_all, group, prepare) if workers else read_all(group, prepare)
+            for folder in filter(None, (one.folder for one in group)):
+                shutil.rmtree(folder)
+            return found
 
-        (start,) = load_starts([source], chains=self.chains, min_plddt=self.min_plddt)
-        molecule, parts = make_molecule(start), {}
-        for domain in molecule.tree.walk():
-            ranges = molecule.labels.ranges(np.isin(np.arange(len(start.loose)), domain.residues))
-            parts[f"{name} {ranges}"] = select_atoms(start.model, chains=ranges.split())
-        return parts
+        if not workers:
+            return in_order(read, ([one] for one in fetched), min(free_cores() + 1, MOST_READERS))
+        groups = iter(lambda: list(islice(fetched, FILES_PER_CALL)), [])
+        return in_order(read, groups, len(workers), ahead=CALLS_AHEAD)
+
+    def _usable(self, read: _Read) -> Iterator[tuple[str, Any]]:
+        self._remarks += read.warnings
+        for name, part in read.parts.items():
+            if isinstance(part, str):
+                self.skip(name, part)
+            else:
+                self.source_of[name] = read.name
+                yield name, part

@@ -8,8 +8,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, NamedTuple
 
-from jaxfit.api.inputs import ModelSource
-from jaxfit.api.model_lists import folder_files
+from jaxfit.api.inputs import ModelSource, folder_files
 from jaxfit.errors import InputError
 from jaxfit.io.pae import pae_names
 from jaxfit.io.tars import Tar, is_tar

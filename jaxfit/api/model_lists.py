@@ -1,4 +1,4 @@
-"""Lists of models as the public functions take them: with copies, in folders, and with an option for each."""
+"""Lists of models as the public functions take them: with copies, and with an option for each."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -24,18 +24,6 @@ def with_copies(models: Any, default: int | str, job: str) -> list[tuple[ModelSo
             f"the numbers of copies are {given}; give whole numbers from 1 to {MOST_COPIES}, or auto"
         )
     return [(source, None if count == "auto" else int(count)) for source, count in entries]
-
-
-def folder_files(source: ModelSource) -> list[Path] | None:
-    """The visible files directly in a folder, by name. None if the source is no folder."""
-    if not (isinstance(source, str | os.PathLike) and os.path.isdir(source)):  # noqa: PTH112 - pathlib can raise
-        return None
-    try:
-        return sorted(p for p in Path(source).iterdir() if not p.is_dir() and not p.name.startswith("."))
-    except OSError as error:
-        raise InputError(
-            f"the folder {source} cannot be read ({error.strerror}); check its permissions"
-        ) from None
 
 
 def for_each_model(given: Any, sources: Sequence[ModelSource], option: str) -> list[Any]:

@@ -1,13 +1,12 @@
 """`jaxfit.screen`."""
 
-import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from jaxfit.api.common import announce, make_settings, run_fields
 from jaxfit.api.inputs import MapSource, ModelSource
-from jaxfit.api.library import Library
+from jaxfit.api.library import Library, workers_for
 from jaxfit.api.library_files import library_sources
 from jaxfit.api.scene import Resolution, Scene, load_scene
 from jaxfit.errors import InputError
@@ -18,9 +17,11 @@ from jaxfit.jobs.screening.funnel import PATIENCE, Funnel
 from jaxfit.jobs.screening.screener import Screener
 from jaxfit.models.body import Body
 from jaxfit.parallel.monitor import Monitor
-from jaxfit.settings import Settings
+from jaxfit.parallel.workers import Workers
+from jaxfit.settings import CHOICES, Settings
 
 SMALL_LIBRARY = 2 * PATIENCE  # models; so many would survive the first pass that it is not worth its time
+WORKER_MODULES = ("jaxfit.api.library", "jaxfit.jobs.screening.sketch")
 MIRRORED_MODELS = 10  # from the head of the ranking, where its outline puts a model even in the wrong hand
 
 
@@ -57,24 +58,35 @@ def screen(
     chosen, monitor = make_settings(settings, half_maps, but=("hand",)), _monitor or Monitor()
     if not chosen.normalised:
         raise InputError(f"{chosen.score} cannot be compared between models; screen with an ncc score")
-    with ExitStack() as archives:
+    with ExitStack() as opened:
         with monitor.stage("read"):
-            sources = library_sources(models, archives)
+            sources = library_sources(models, opened)
+            # The first pass refines its poses, so its scores could not be compared with unrefined ones.
+            first_pass = first_pass and chosen.refine != "none" and (domains or len(sources) > SMALL_LIBRARY)
+            # A score of the caller's own may exist in this process alone.
+            count = workers_for(sources) if first_pass and chosen.score in CHOICES["score"] else 0
+            workers = opened.enter_context(closing(Workers(count, WORKER_MODULES)))
             scene = load_scene(map, resolution, mask, fixed, half_maps)
         library = Library(sources, scene.whole, chains, min_plddt, domains, monitor)
-        # The first pass refines its poses, so its scores could not be compared with unrefined ones.
-        first_pass = first_pass and chosen.refine != "none" and (domains or len(sources) > SMALL_LIBRARY)
-        return _screen(scene, library, chosen, monitor, first_pass=first_pass)
+        return _screen(scene, library, workers, chosen, monitor, first_pass=first_pass)
 
 
 def _screen(
-    scene: Scene, library: Library, settings: Settings, monitor: Monitor, *, first_pass: bool
+    scene: Scene,
+    library: Library,
+    workers: Workers,
+    settings: Settings,
+    monitor: Monitor,
+    *,
+    first_pass: bool,
 ) -> ScreenResult:
     notes = announce(monitor, scene.warnings)
-    funnel = Funnel(Screener(scene.target, scene.whole, settings, monitor), library.skip, monitor)
+    screener = Screener(scene.target, scene.whole, settings, monitor)
+    funnel = Funnel(screener, library.skip, monitor)
     if first_pass:
-        with monitor.stage("first pass"):
-            funnel.pass_first(library.bodies())
+        sketches = library.prepared(screener.sketcher, workers)
+        with monitor.stage("first pass"), closing(sketches), closing(workers):
+            funnel.pass_first(sketches)
     with monitor.stage("screen"):
         if first_pass:
             funnel.fit_survivors(library.body, settings.solutions)
@@ -138,10 +150,9 @@ def _worth_mirroring(
 ) -> dict[str, Body]:
     """The leader that gains most in a first pass over the other hand; and the lightest, to check the size."""
     mirrored = scene.whole.mirrored()
-    rows = Screener(mirrored, mirrored, settings, Monitor()).first_pass(list(leaders.values()))
-    gains = [
-        -math.inf if isinstance(row, str) else row.merit - entry.merit
-        for row, entry in zip(rows, ranking, strict=False)
-    ]
-    chosen = ranking[gains.index(max(gains))].name, min(leaders, key=lambda name: leaders[name].masses.sum())
+    screener = Screener(mirrored, mirrored, settings, Monitor())
+    batches = screener.first_pass((name, screener.sketcher(body)) for name, body in leaders.items())
+    merits = {name: row.merit for batch in batches for name, row in batch.items()}
+    gains = {entry.name: merits[entry.name] - entry.merit for entry in ranking[: len(leaders)]}
+    chosen = max(gains, key=gains.__getitem__), min(leaders, key=lambda name: leaders[name].masses.sum())
     return {name: leaders[name] for name in chosen}

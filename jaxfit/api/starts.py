@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.api.inputs import ModelSource, load_model, read_source
-from jaxfit.api.model_lists import folder_files, for_each_model, with_copies
+from jaxfit.api.inputs import ModelSource, folder_files, load_model, read_source
+from jaxfit.api.model_lists import for_each_model, with_copies
 from jaxfit.errors import InputError
 from jaxfit.io.accessions import parse_accession
 from jaxfit.io.archive import locate_pae

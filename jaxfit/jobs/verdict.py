@@ -9,7 +9,7 @@ from jaxfit.jobs.support import Support
 from jaxfit.maps.boxes import values_at
 from jaxfit.maps.of_body import share_within
 from jaxfit.maps.target import Target
-from jaxfit.models.body import PROTEIN_DENSITY, Body, spread_by_weight
+from jaxfit.models.body import PROTEIN_DENSITY, Body
 from jaxfit.models.poses import Poses
 from jaxfit.refine.footprint import FINE_POINTS
 
@@ -153,14 +153,14 @@ def _distances(points: np.ndarray) -> np.ndarray:
 
 def shares_in_density(target: Target, body: Body, poses: Poses) -> np.ndarray:
     """The share of the body's atoms, by mass, at which the map is above its contour level."""
-    sample_xyz = body.points_xyz[spread_by_weight(body.masses, 4096)]
+    points_xyz, shares = body.mass_sample
+    return np.array([in_density(target, placed_xyz) @ shares for placed_xyz in poses.place_each(points_xyz)])
 
-    def share_of(placed_xyz: np.ndarray) -> float:
-        index_zyx = target.density.to_index_zyx(placed_xyz)
-        in_map = ((index_zyx >= 0) & (index_zyx <= np.subtract(target.density.values_zyx.shape, 1))).all(1)
-        return (in_map & (values_at(target.density, placed_xyz) > target.contour)).mean()
 
-    return np.array(list(map(share_of, poses.place_each(sample_xyz))))
+def in_density(target: Target, points_xyz: np.ndarray) -> np.ndarray:
+    index_zyx = target.density.to_index_zyx(points_xyz)
+    in_map = ((index_zyx >= 0) & (index_zyx <= np.subtract(target.density.values_zyx.shape, 1))).all(1)
+    return in_map & (values_at(target.density, points_xyz) > target.contour)
 
 
 def _unsuppressed(conflicts: np.ndarray) -> list[int]:

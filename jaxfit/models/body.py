@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,14 @@ from jaxfit.models.ranges import Residues
 from jaxfit.ops.density_map import DensityMap
 
 PROTEIN_DENSITY = 0.8  # Da/Å³
+MASS_DRAWS = 4096  # they give a share of the mass to within a per cent
+
+
+class MassSample(NamedTuple):
+    """At most `MASS_DRAWS` of a body's points, and the share of its mass that each stands for."""
+
+    points_xyz: np.ndarray
+    shares: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,11 @@ class Body:
     def landmarks_xyz(self) -> np.ndarray:
         """A few hundred points spread by mass, which stand for the whole in overlap tests."""
         return self.points_xyz[spread_by_weight(self.masses, 256)]
+
+    @cached_property
+    def mass_sample(self) -> MassSample:
+        drawn, counts = np.unique(spread_by_weight(self.masses, MASS_DRAWS), return_counts=True)
+        return MassSample(self.points_xyz[drawn], counts / MASS_DRAWS)
 
     def input_pose(self) -> Poses:
         return Poses(self.input_axes[None], self.input_centre_xyz[None], np.zeros(1))

@@ -9,6 +9,7 @@ import numpy as np
 from jaxfit.maps.template import Template
 from jaxfit.models.body import spread_by_weight
 from jaxfit.ops.scores import Score
+from jaxfit.ops.sizes import pad_to
 from jaxfit.ops.turns import apply_matrix
 from jaxfit.refine.packed_map import PackedMap
 
@@ -17,7 +18,7 @@ LEAST_CURVATURE = 0.02  # of the mean for shifts; a ball or a rod has turns that
 
 
 class Footprint(NamedTuple):
-    """Points of a template, in the body's frame. Those that only pad it have a mask of zero."""
+    """Points of a template, in the body's frame. Those that only pad it come last, with a mask of zero."""
 
     points_xyz: Any  # (3, points)
     template: Any  # (points,)
@@ -27,22 +28,19 @@ class Footprint(NamedTuple):
 
 def make_footprint(template: Template, count: int) -> Footprint:
     """`count` points drawn by the mask's weight; a template with fewer voxels than that is used whole."""
-    values, inside = template.density.values_zyx, np.flatnonzero(template.mask_zyx)
-    mask = template.mask_zyx.ravel()[inside]
-    if len(inside) > count:
-        voxels, mask = inside[spread_by_weight(mask, count)], np.ones(count, mask.dtype)
-    else:
-        voxels, mask = np.resize(inside, count), np.pad(mask, (0, count - len(inside)))
-    samples = values.ravel()[voxels] * (mask > 0)
+    values, voxels = template.density.values_zyx, np.flatnonzero(template.mask_zyx)
+    mask = template.mask_zyx.ravel()[voxels]
+    if len(voxels) > count:
+        voxels, mask = voxels[spread_by_weight(mask, count)], np.ones(count, mask.dtype)
+    samples = values.ravel()[voxels]
     points_xyz = template.density.to_xyz(np.stack(np.unravel_index(voxels, values.shape), axis=1))
 
     strides_xyz = np.array([1, values.shape[2], values.shape[1] * values.shape[2]])
     ahead, behind = (values.take(voxels[:, None] + sign * strides_xyz, mode="clip") for sign in (1, -1))
     slopes_xyz = (ahead - behind) / (2 * template.density.voxel_size)
     whitening = _whitening(points_xyz, samples, slopes_xyz, mask / mask.sum())
-    return Footprint(
-        *(np.ascontiguousarray(x, values.dtype) for x in (points_xyz.T, samples, mask, whitening))
-    )
+    padded = (pad_to(x.astype(values.dtype), count, axis=x.ndim - 1) for x in (points_xyz.T, samples, mask))
+    return Footprint._make((*padded, np.ascontiguousarray(whitening, values.dtype)))
 
 
 def _whitening(

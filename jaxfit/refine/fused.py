@@ -15,6 +15,8 @@ Both are linear in the moments Σ c g (p, 1)ᵀ. Those are summed with g in the 
 and are turned into the body's frame only once, after ∂f/∂s has finished the chain rule.
 """
 
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -26,8 +28,8 @@ from jaxfit.ops.sampling import sample_with_slopes
 from jaxfit.ops.scores import kernel_and_weights, ncc
 from jaxfit.ops.sizes import pad_to
 from jaxfit.ops.turns import apply_matrix
-from jaxfit.refine.footprint import FINE_POINTS, Footprint
-from jaxfit.refine.packed_map import PackedMap
+from jaxfit.refine.footprint import Footprint
+from jaxfit.refine.packed_map import PackedMap, stacked
 
 CHUNK = 2048  # points that are read at a time, so that the work stays in a CPU's cache
 
@@ -38,19 +40,29 @@ _product = partial(jnp.matmul, precision="highest")
 class Taps(NamedTuple):
     """What multiplies the map at each point of a footprint, like the taps of a filter.
 
-    They are padded to `FINE_POINTS`, so that rough and fine footprints share a program.
+    Only the first `chunks` chunks are read, so footprints of any size can be padded to share a program.
     """
 
     points_xyz: Any  # (3, points)
     kernel: Any  # (points,)
     weights: Any  # (points,)
-    chunks: Any  # how many are not padding
+    chunks: Any
+
+    def resized(self, points: int) -> "Taps":
+        padded = (pad_to(x[..., :points], points, axis=x.ndim - 1) for x in self[:3])
+        return Taps._make((*padded, self.chunks))
 
 
 def make_taps(footprint: Footprint, *, normalised: bool) -> Taps:
+    """In as few chunks as hold the points that are no padding."""
     kernel, weights = kernel_and_weights(footprint.template, footprint.mask, normalised=normalised)
-    padded = (pad_to(x, FINE_POINTS, axis=x.ndim - 1) for x in (footprint.points_xyz, kernel, weights))
-    return Taps._make((*padded, np.int32(len(kernel) // CHUNK)))
+    chunks = math.ceil(np.count_nonzero(footprint.mask) / CHUNK)
+    return Taps(footprint.points_xyz, kernel, weights, np.int32(chunks)).resized(chunks * CHUNK)
+
+
+def stack_taps(each: Sequence[Taps], points: int) -> Taps:
+    """With a leading axis on every field."""
+    return stacked([taps.resized(points) for taps in each])
 
 
 def scores_and_slopes(

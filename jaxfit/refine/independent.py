@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -66,14 +66,13 @@ class Ladder:
         """The poses, refined at each of the rungs in turn. `carry(rung, poses)` chooses those that go on."""
         for rung in range(len(self.resolutions))[rungs]:
             resolution = self.resolutions[rung]
-            filtered, size = self.filtered(resolution), self._packed_voxels
-            density = devices.resident(filtered, size, partial(pack_map, filtered.density, at_least=size))
+            density = packed_rung(self.target, resolution, self.settings)
             footprint = self.footprint(resolution, effort.points)
             poses = carry(rung, _refine_each(density, footprint, poses, effort.steps, self.settings))
         return poses
 
     def filtered(self, resolution: float) -> FilteredMap:
-        return self.target.filtered(resolution, refinement_voxel(self.target, resolution), self.settings)
+        return _filtered(self.target, resolution, self.settings)
 
     def footprint(self, resolution: float, points: int) -> Footprint:
         if resolution not in self._templates:
@@ -83,14 +82,21 @@ class Ladder:
             self._footprints[resolution, points] = make_footprint(self._templates[resolution], points)
         return self._footprints[resolution, points]
 
-    @cached_property
-    def _packed_voxels(self) -> int:
-        """One size for all rungs is one compiled program. Packing adds a voxel at each end of an axis."""
-        shape = self.filtered(self.resolutions[-1]).density.values_zyx.shape
-        return int(np.clip(math.prod(size + 2 for size in shape), USUAL_VOXELS, MOST_PADDED_VOXELS))
+
+def packed_rung(target: Target, resolution: float, settings: Settings) -> PackedMap:
+    """The map at one rung, on the devices."""
+    filtered, finest = (_filtered(target, one, settings) for one in (resolution, target.resolution))
+    # One size for all rungs is one compiled program. Packing adds a voxel at each end of an axis.
+    voxels = math.prod(side + 2 for side in finest.density.values_zyx.shape)
+    size = int(np.clip(voxels, USUAL_VOXELS, MOST_PADDED_VOXELS))
+    return devices.resident(filtered, size, partial(pack_map, filtered.density, at_least=size))
 
 
-class _Task(NamedTuple):
+def _filtered(target: Target, resolution: float, settings: Settings) -> FilteredMap:
+    return target.filtered(resolution, refinement_voxel(target, resolution), settings)
+
+
+class Task(NamedTuple):
     density: PackedMap
     footprint: Footprint | Taps  # the latter for CC and NCC, whose gradient is fused
     whitening: np.ndarray
@@ -105,11 +111,11 @@ def _refine_each(
     score = settings.scorer
     sampled: Footprint | Taps = footprint
     if not callable(score.compare):
-        sampled = make_taps(footprint, normalised=settings.normalised)
+        sampled = make_taps(footprint, normalised=settings.normalised).resized(FINE_POINTS)
         score = PAPER_SCORES[score.compare]  # the filters are applied by now, and need no program each
     found = sharding.map_items(
         _refine_batch,
-        _Task(density, sampled, footprint.whitening, np.int32(steps)),
+        Task(density, sampled, footprint.whitening, np.int32(steps)),
         (poses.rotations.astype(settings.dtype), poses.centres_xyz.astype(settings.dtype)),
         batch_size=devices.share_of(GPU_ROUND) if devices.on_gpu() else CPU_BATCH,
         score=score,
@@ -118,7 +124,11 @@ def _refine_each(
     return Poses(made_orthogonal(rotations), centres_xyz, scores)
 
 
-def _refine_batch(task: _Task, poses: tuple[jax.Array, jax.Array], *, score: Score) -> tuple[jax.Array, ...]:
+def _refine_batch(task: Task, poses: tuple[jax.Array, jax.Array], *, score: Score) -> tuple[jax.Array, ...]:
+    return climb(task, poses, score)
+
+
+def climb(task: Task, poses: tuple[jax.Array, ...], score: Score) -> tuple[jax.Array, ...]:
     """On one device, from rotations and centres to better ones and their scores."""
     density, footprint, whitening, steps = task
     if isinstance(footprint, Taps):
@@ -126,8 +136,8 @@ def _refine_batch(task: _Task, poses: tuple[jax.Array, jax.Array], *, score: Sco
     else:
         score_of = jax.vmap(partial(score_pose, score, density, footprint))
         measure = partial(loss_and_slope, lambda poses: -score_of(poses.rotations, poses.centres_xyz))
-    count = len(poses[0])
-    start = about_centres(*poses, jnp.broadcast_to(whitening, (count, 6, 6)))
+    (rotations, centres_xyz), count = poses, len(poses[0])
+    start = about_centres(rotations, centres_xyz, jnp.broadcast_to(whitening, (count, 6, 6)))
     best, losses = run_optimiser(measure, start, climber(), steps, loss_shape=(count,))
     return best.rotations, best.centres_xyz, -losses
 

@@ -29,28 +29,34 @@ import numpy as np
 
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.target import FilteredMap, Target
-from jaxfit.maps.template import make_template
+from jaxfit.maps.template import Template
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
 from jaxfit.ops.rotation_sets import uniform_rotations
-from jaxfit.ops.sampling import PackedVolume, pack_volume, rotate_cubes, take
+from jaxfit.ops.sampling import PackedVolume, rotate_cubes, take
 from jaxfit.ops.scores import kernel_and_weights
 from jaxfit.ops.sizes import pad_to, round_up
 from jaxfit.parallel import devices, sharding
+from jaxfit.refine.packed_map import USUAL_VOXELS
 from jaxfit.search.problem import ball_offsets
 from jaxfit.settings import Settings
 
 RESOLUTION_PER_RADIUS = 0.55  # of gyration; the ball then reaches the surface of a globule
 FINEST_RESOLUTION = 8.0  # Å; it shows helices, and a finer lattice over a large map would cost too much
 VOXELS_PER_RESOLUTION, BALL_VOXELS = 3, 7  # the ball then holds 339 points of the lattice
-TEMPLATE_VOXELS_PER_VOXEL = 4 / 3  # a template is interpolated, so it needs a finer grid than the map
+TEMPLATE_VOXELS_PER_RESOLUTION = 4  # a template is interpolated, so it needs a finer grid than the map
+TEMPLATE_VOXELS_PER_VOXEL = TEMPLATE_VOXELS_PER_RESOLUTION / VOXELS_PER_RESOLUTION
+OCTAVES = 10  # of resolutions above the map's; no map is wide enough for more
 ROTATIONS = 2048  # about 18° apart, which moves a point at the radius of gyration by half a resolution
-MASK_RANK, MASK_SIGMA = 16, BALL_VOXELS / 4  # the smooth volumes are the leading modes of a blur this wide
+# The smooth volumes are the leading modes of a blur this wide. The modes come in sets of equal strength,
+# and the rank ends a set: otherwise rounding would choose among them.
+MASK_RANK, MASK_SIGMA = 20, BALL_VOXELS / 4
 LEAST_VARIANCE = 0.1  # above the score's own floor, since an estimate of it can fall short
 INSIDE, ENCLOSED = 0.3, 0.4  # levels of the envelope, and of it blurred: the centre of a ring is in solvent
 FEW_POSITIONS = 8192  # so few cost little beside the refinement that follows, and none is left out
-CPU_CHUNK, GPU_CHUNK = 64, 4096  # positions at a time; on a CPU, their scores stay in the cache
+CPU_CHUNK, GPU_CHUNK = 64, 2048  # positions at a time; on a CPU, their scores stay in the cache
 GPU_BATCH = 16  # templates
+USUAL_POSITIONS = 16384  # smaller lattices are padded to this, and so share their program
 
 _HALF_TURNS = np.array([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])  # the diagonals of their matrices
 _PRODUCTS = np.arange(4)[:, None] ^ np.arange(4)
@@ -67,7 +73,8 @@ class _Ball(NamedTuple):
 class _MapSide(NamedTuple):
     flat_map: Any
     flat_offsets: Any  # (points,)
-    flat_positions: Any  # (chunks, positions); the last repeat the first
+    flat_positions: Any  # (chunks, positions), padded with repeats
+    position_count: Any
     ball: _Ball
     rotations: Any  # (n, 3, 3): the R, each of which stands for four
 
@@ -79,10 +86,15 @@ class Lattice(NamedTuple):
     on_devices: _MapSide
 
 
-def resolution_for(target: Target, body: Body) -> float:
-    """In Å. It lies a whole number of quarter octaves above the map's, so that bodies share it."""
+def resolutions(map_resolution: float) -> np.ndarray:
+    """All that a search can have, in Å: whole quarter octaves above the map's, so that bodies share them."""
+    return map_resolution * 2 ** (np.arange(4 * OCTAVES + 1) / 4)
+
+
+def resolution_for(map_resolution: float, body: Body) -> float:
     wanted = max(RESOLUTION_PER_RADIUS * body.gyration_radius, FINEST_RESOLUTION)
-    return float(target.resolution * 2 ** (max(0, round(4 * np.log2(wanted / target.resolution))) / 4))
+    choices = resolutions(map_resolution)
+    return float(choices[abs(np.log(choices / wanted)).argmin()])
 
 
 def make_lattice(target: Target, resolution: float, settings: Settings) -> Lattice:
@@ -91,39 +103,38 @@ def make_lattice(target: Target, resolution: float, settings: Settings) -> Latti
     bordered = np.pad(filtered.density.values_zyx, BALL_VOXELS)
     strides = np.array(bordered.strides) // bordered.itemsize
     chunk = GPU_CHUNK if devices.on_gpu() else CPU_CHUNK
-    shape = round_up(positions_zyx.shape[1] / chunk, per_octave=8), chunk
+    count = positions_zyx.shape[1]
+    shape = round_up(max(count, USUAL_POSITIONS), per_octave=1) // chunk, chunk
+    voxels = round_up(max(bordered.size, USUAL_VOXELS), per_octave=1)
     side = _MapSide(
-        flat_map=pad_to(bordered.astype(np.float32).ravel(), round_up(bordered.size, per_octave=1)),
+        flat_map=pad_to(bordered.astype(np.float32).ravel(), voxels),
         flat_offsets=(strides @ _ball().offsets_zyx).astype(np.int32),
         flat_positions=np.resize(strides @ (positions_zyx + BALL_VOXELS), shape).astype(np.int32),
+        position_count=np.int32(count),
         ball=_ball(),
         rotations=_rotations()[0].astype(np.float32),
     )
     return Lattice(filtered.density.to_xyz(positions_zyx.T), devices.replicate(side))
 
 
-def template_cubes(body: Body, resolution: float, settings: Settings) -> list[PackedVolume]:
-    """The body's side: its density and its mask, as far as the ball reaches."""
-    voxel_size = resolution / VOXELS_PER_RESOLUTION / TEMPLATE_VOXELS_PER_VOXEL
-    radius = int(np.ceil(BALL_VOXELS * TEMPLATE_VOXELS_PER_VOXEL))
-    cubes = make_template(body, resolution, voxel_size, settings).cubes(radius)
-    return [pack_volume(cube.astype(np.float32), at_least=0) for cube in cubes]
+def template_cubes(template: Template) -> np.ndarray:
+    """The body's side, (2, z, y, x): its density and its mask, as far as the ball reaches.
+
+    The template must have `TEMPLATE_VOXELS_PER_RESOLUTION`.
+    """
+    return np.array(template.cubes(int(np.ceil(BALL_VOXELS * TEMPLATE_VOXELS_PER_VOXEL))), np.float32)
 
 
-def best_poses(lattice: Lattice, templates: Sequence[list[PackedVolume]], count: int) -> list[Poses]:
-    """For each of `template_cubes`, the best `count` positions with their best rotations, best first."""
-    found = sharding.map_items(
+def best_poses(lattice: Lattice, cubes: np.ndarray, count: int) -> Poses:
+    """For a stack of `template_cubes`, the best positions with their best rotations: (templates, count)."""
+    scores, turns, places = sharding.map_items(
         _search_batch,
-        (lattice.on_devices, np.int32(len(lattice.positions_xyz))),
-        jax.tree.map(lambda *leaves: np.stack(leaves), *templates),
+        lattice.on_devices,
+        cubes,
         batch_size=GPU_BATCH if devices.on_gpu() else 1,
         count=min(count, len(lattice.positions_xyz)),
     )
-    rotations = _rotations().reshape(-1, 3, 3)
-    return [
-        Poses(rotations[turns], lattice.positions_xyz[places], scores)
-        for scores, turns, places in zip(*found, strict=True)
-    ]
+    return Poses(_rotations().reshape(-1, 3, 3)[turns], lattice.positions_xyz[places], scores)
 
 
 def _on_lattice(index_zyx: np.ndarray) -> np.ndarray:
@@ -168,18 +179,15 @@ def _hadamard(parts: Sequence[jax.Array]) -> list[jax.Array]:
     return [(a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)]
 
 
-def _search_batch(
-    shared: tuple[_MapSide, jax.Array], templates: list[PackedVolume], *, count: int
-) -> tuple[jax.Array, ...]:
+def _search_batch(side: _MapSide, cubes: jax.Array, *, count: int) -> tuple[jax.Array, ...]:
     """On one device: for each template the scores, rotations and positions of its best poses."""
-    return jax.vmap(lambda cubes: _search_one(*shared, cubes, count))(templates)
+    return jax.vmap(lambda own: _search_one(side, own, count))(cubes)
 
 
-def _search_one(
-    side: _MapSide, position_count: jax.Array, cubes: list[PackedVolume], count: int
-) -> tuple[jax.Array, ...]:
+def _search_one(side: _MapSide, cubes: jax.Array, count: int) -> tuple[jax.Array, ...]:
     offsets_zyx, volumes, smooth = side.ball
-    template, mask = rotate_cubes(cubes, side.rotations, offsets_zyx * np.float32(TEMPLATE_VOXELS_PER_VOXEL))
+    packed = [PackedVolume(jnp.pad(cube, 1).ravel(), np.array(cube.shape, np.int32) + 2) for cube in cubes]
+    template, mask = rotate_cubes(packed, side.rotations, offsets_zyx * np.float32(TEMPLATE_VOXELS_PER_VOXEL))
     # The lattice may miss a thin mask altogether.
     kernel, weights = kernel_and_weights(template, mask + 1e-9, normalised=True, volumes=volumes)
     kernels = _hadamard(jnp.split(kernel * volumes / 4, 4, axis=1))
@@ -196,12 +204,16 @@ def _search_one(
         spreads = jnp.split(jax.lax.rsqrt(jnp.maximum(variances, LEAST_VARIANCE)), 4, axis=1)
         return [product * spread for product, spread in zip(products, spreads, strict=True)]
 
-    def best_at(flat_positions: jax.Array) -> jax.Array:
-        a, b, c, d = scores_at(flat_positions)
-        return jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d)).max(1)
+    def add_chunk(chunk: jax.Array, best: jax.Array) -> jax.Array:
+        a, b, c, d = scores_at(side.flat_positions[chunk])
+        return best.at[chunk].set(jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d)).max(1))
 
     # An argmax is far slower than a maximum, so only the best positions learn their rotations.
-    best = jax.lax.map(best_at, side.flat_positions).ravel()
-    scores, places = jax.lax.top_k(jnp.where(jnp.arange(len(best)) < position_count, best, -jnp.inf), count)
+    shape = side.flat_positions.shape
+    best = jax.lax.fori_loop(
+        0, -(-side.position_count // shape[1]), add_chunk, jnp.zeros(shape, kernel.dtype)
+    )
+    searched = jnp.arange(best.size) < side.position_count
+    scores, places = jax.lax.top_k(jnp.where(searched, best.ravel(), -jnp.inf), count)
     turns = jnp.concatenate(scores_at(side.flat_positions.ravel()[places]), axis=1).argmax(1)
     return scores, turns, places

@@ -5,7 +5,8 @@ import io
 import json
 import tarfile
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from operator import attrgetter
 
 import numpy as np
 import planted
@@ -13,11 +14,12 @@ import predictions
 import pytest
 
 import jaxfit
-from jaxfit.api.library import Library
+from jaxfit.api.library import Library, workers_for
 from jaxfit.api.library_files import library_sources
 from jaxfit.maps.envelope import make_target
 from jaxfit.models.writing import write_model
 from jaxfit.parallel.monitor import Monitor
+from jaxfit.parallel.workers import Workers
 
 
 @pytest.fixture
@@ -92,6 +94,28 @@ def test_half_an_archive_is_refused(name, mode, tmp_path, archives):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     with pytest.raises(jaxfit.InputError, match="cut short"):
         library_sources(path, archives)
+
+
+def test_only_a_large_library_of_files_on_many_cores_gets_workers(tmp_path, monkeypatch):
+    files = dict.fromkeys(range(1000), tmp_path)
+    monkeypatch.setattr("jaxfit.api.library.free_cores", lambda: 7)
+    assert workers_for(files) == 7
+    assert workers_for(dict.fromkeys(range(100), tmp_path)) == 0
+    assert workers_for(files | {0: planted.model()}) == workers_for(files | {0: "pdb:1abc"}) == 0
+    monkeypatch.setattr("jaxfit.api.library.free_cores", lambda: 1)
+    assert workers_for(files) == 0
+
+
+@pytest.mark.slow
+def test_workers_read_what_threads_do(tmp_path, archives, monkeypatch):
+    files = {f"{seed}.pdb": text_of(planted.model(seed, 30), tmp_path / "m.pdb") for seed in range(20)}
+    archive = write_tar(tmp_path / "all.tar", files | {"7.pdb": b"<html>"})
+    here, there = library_of(archive, archives), library_of(archive, archives)
+    radii = list(here.prepared(attrgetter("gyration_radius")))
+    monkeypatch.setattr("jaxfit.api.library.load_model", pytest.fail)  # in this process
+    with closing(Workers(2, [])) as workers:
+        assert list(there.prepared(attrgetter("gyration_radius"), workers)) == radii
+    assert len(radii) == 19 and there.skipped == here.skipped
 
 
 def test_domains_follow_the_pae_in_the_archive(tmp_path, archives):

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import planted
 import pytest
 
@@ -5,6 +10,7 @@ import jaxfit
 from jaxfit.cli import main
 from jaxfit.jobs.screening import screener as screen
 from jaxfit.models.writing import write_model
+from jaxfit.search import rough
 
 
 @pytest.fixture
@@ -96,9 +102,23 @@ def test_an_interrupted_screen_does_not_repeat_its_first_pass(large_library, tmp
     with monkeypatch.context() as patch:
         patch.setattr(screen, "fit_body", interrupted)
         assert main(large_library) == 130
-    monkeypatch.setattr(screen.rough, "best_poses", interrupted)
+    monkeypatch.setattr(rough, "best_poses", interrupted)
     assert main(large_library) == 0
     assert jaxfit.read_result(tmp_path / "out").record["answer"] == "identified"
+
+
+@pytest.mark.slow
+def test_workers_serve_a_script_that_has_no_main_guard(large_library, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import jaxfit, jaxfit.api.library, jaxfit.api.screen\n"
+        "print('started')\n"
+        "jaxfit.api.screen.workers_for = lambda sources: 2\n"
+        "jaxfit.api.library._Reader._read = None  # so that only the workers can read the library\n"
+        "print(jaxfit.screen('map.mrc', 'library', 10, solutions=1, candidates=32).sites)\n"
+    )
+    environment = os.environ | {"PYTHONPATH": str(Path(jaxfit.__file__).parents[1])}
+    printed = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, env=environment, text=True)
+    assert printed.splitlines() == ["started", "(('b=right.pdb',),)"]
 
 
 @pytest.mark.slow

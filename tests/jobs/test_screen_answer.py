@@ -1,14 +1,18 @@
 """The statistics of a screen and the choice of its survivors, on made-up results."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from jaxfit.jobs.results import Solution
 from jaxfit.jobs.screening.answer import find_answer, is_match
 from jaxfit.jobs.screening.background import fit_background
-from jaxfit.jobs.screening.funnel import BATCH, PATIENCE, Funnel
+from jaxfit.jobs.screening.funnel import PATIENCE, Funnel
 from jaxfit.jobs.screening.rows import Screened
+from jaxfit.jobs.screening.screener import batches
 from jaxfit.parallel.monitor import Monitor
+from jaxfit.refine.many_bodies import BODIES
 
 
 def wrong_library(count, seed):
@@ -77,12 +81,9 @@ def test_the_answer(matches, words, sites):
 class MadeUpScreener:
     """Its bodies are (merit, mass, whether the model is right)."""
 
-    def __init__(self):
-        self.batches = []
-
-    def first_pass(self, bodies):
-        self.batches.append(len(bodies))
-        return [row(merit, [], mass, "unreliable", full=False) for merit, mass, _ in bodies]
+    def first_pass(self, named):
+        for name, (merit, mass, _) in named:
+            yield {name: row(merit, [], mass, "unreliable", full=False)}
 
     def full_fits(self, pairs):
         for (merit, mass, right), _ in pairs:
@@ -96,11 +97,20 @@ class MadeUpScreener:
 def test_every_right_model_survives_and_few_others(right_count):
     merits, masses = wrong_library(300, 1)
     bodies = {str(n): (merits[n] + 5 * (n < right_count), masses[n], n < right_count) for n in range(300)}
-    screener = MadeUpScreener()
-    funnel = Funnel(screener, pytest.fail, Monitor())
+    funnel = Funnel(MadeUpScreener(), pytest.fail, Monitor())
     funnel.pass_first(iter(bodies.items()))
     funnel.fit_survivors(bodies.get, shown=5)
     survivors = {int(name) for name, found in funnel.found.items() if found.fully_fitted}
     assert set(range(right_count)) | set(map(int, funnel.ranked()[:5])) <= survivors
     assert len(survivors) <= right_count + PATIENCE + 5
-    assert max(screener.batches) == BATCH
+
+
+def test_batches_are_of_one_resolution_and_hold_few_bodies_back():
+    sketches = [SimpleNamespace(resolution=[10, 10, 12, 10, 14][n % 5]) for n in range(10 * BODIES + 7)]
+    unread, given = iter(enumerate(sketches)), []
+    for batch in batches(unread):
+        assert len({one.resolution for one in batch.values()}) == 1 and len(batch) <= BODIES
+        if not given:
+            assert max(batch) < 2 * BODIES and next(unread)[0] == (left_out := max(batch) + 1)
+        given += batch
+    assert sorted([*given, left_out]) == list(range(len(sketches)))

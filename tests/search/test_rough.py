@@ -9,6 +9,7 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.template import make_template
+from jaxfit.models.poses import Poses
 from jaxfit.models.residues import body_of_atoms
 from jaxfit.ops.rotation_sets import uniform_rotations
 from jaxfit.search import rough
@@ -31,6 +32,14 @@ def test_the_ball_counts_each_point_of_the_lattice_once():
     assert np.bincount(point.ravel(), ball.volumes) == pytest.approx(np.ones(339))
 
 
+def test_the_smooth_volumes_have_the_symmetry_of_the_ball():
+    ball = rough._ball()
+    turned = np.roll(ball.offsets_zyx, 1, axis=0)
+    same = (turned[:, :, None] == ball.offsets_zyx[:, None]).all(0).argmax(1)
+    projector = ball.smooth @ ball.smooth.T
+    np.testing.assert_allclose(projector[np.ix_(same, same)], projector, atol=1e-5)
+
+
 def test_a_small_region_is_searched_at_every_voxel_and_a_large_one_at_a_quarter(monkeypatch):
     target = make_target(planted.density(), planted.RESOLUTION)
     small = rough.make_lattice(target, 12.0, Settings()).positions_xyz
@@ -47,15 +56,15 @@ def test_the_estimates_are_near_the_correlation_and_lead_to_both_copies(score, m
     monkeypatch.setattr(rough, "FEW_POSITIONS", 0)  # as in a large map
     target, settings = make_target(planted.density(), planted.RESOLUTION), Settings(score=score)
     bodies = [body_of_atoms(planted.model(seed)) for seed in (1, 0, 2)]
-    resolution = rough.resolution_for(target, bodies[1])
-    templates = [rough.template_cubes(body, resolution, settings) for body in bodies]
-    found = rough.best_poses(rough.make_lattice(target, resolution, settings), templates, 32)
-    body, poses = bodies[1], found[1]
+    resolution = rough.resolution_for(target.resolution, bodies[1])
+    templates = [make_template(body, resolution, resolution / 4, settings) for body in bodies]
+    cubes = np.stack(list(map(rough.template_cubes, templates)))
+    found = rough.best_poses(rough.make_lattice(target, resolution, settings), cubes, 32)
+    body, template, poses = bodies[1], templates[1], Poses(*(field[1] for field in found))
     assert max(planted.errors(poses.take(slice(16)).place(body.points_xyz))) < 5
-    assert poses.scores[0] > max(found[0].scores[0], found[2].scores[0])
+    assert poses.scores[0] > found.scores[[0, 2], 0].max()
 
     density = target.filtered(resolution, resolution / 3, settings).density
-    template = make_template(body, resolution, resolution / 4, settings)
     points_xyz = template.density.to_xyz(np.argwhere(template.mask_zyx > 0))
     own, weights = (
         values[template.mask_zyx > 0] for values in (template.density.values_zyx, template.mask_zyx)

@@ -5,7 +5,7 @@ row have come to nothing. So a library of wrong models costs few full fits, and 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice, tee
+from itertools import tee
 
 import numpy as np
 
@@ -13,11 +13,12 @@ from jaxfit.jobs.screening.answer import is_match
 from jaxfit.jobs.screening.background import fit_background
 from jaxfit.jobs.screening.rows import Screened
 from jaxfit.jobs.screening.screener import Screener
+from jaxfit.jobs.screening.sketch import Sketch
 from jaxfit.models.body import Body
 from jaxfit.parallel.monitor import Monitor
 
 PATIENCE = 12  # full fits in a row that find nothing
-BATCH = 128  # bodies in the first pass at a time, which are all that is held in memory
+OFFER_GROWTH = 1.02  # of the rows from one offer of state to the next, since each offer copies them all
 
 
 class Funnel:
@@ -28,12 +29,16 @@ class Funnel:
         self._screener, self._skip, self._monitor = screener, skip, monitor
         self.found: dict[str, Screened] = {}
 
-    def pass_first(self, named: Iterator[tuple[str, Body]]) -> None:
-        while batch := dict(islice(named, BATCH)):
-            try:
-                self._keep(batch, self._screener.first_pass(list(batch.values())))
-            finally:
-                self._screener.offer_state()
+    def pass_first(self, named: Iterable[tuple[str, Sketch]]) -> None:
+        offered = 0
+        try:
+            for batch in self._screener.first_pass(named):
+                self.found |= batch
+                if len(self.found) > OFFER_GROWTH * offered:
+                    offered = len(self.found)
+                    self._screener.offer_state()
+        finally:
+            self._screener.offer_state()
 
     def fit_fully(self, named: Iterable[tuple[str, Body]]) -> None:
         for_names, for_bodies = tee(named)

@@ -37,7 +37,7 @@ def merit_of(solution: Solution, body: Body, resolution: float) -> float:
 
 
 class SavedRows:
-    """The results so far, each under a digest of its body, so that a changed file is fitted again."""
+    """The results so far, each under its `body_digest`, so that a changed file is fitted again."""
 
     def __init__(self, target: Target, settings: Settings, monitor: Monitor) -> None:
         self._key, self._monitor = cache(lambda: _state_key(target, settings)), monitor
@@ -46,12 +46,12 @@ class SavedRows:
             rows = zip(saved["rows"], saved["unsupported"].tolist(), strict=True)
             self._rows = dict(zip(saved["bodies"].tolist(), rows, strict=True))
 
-    def get(self, body: Body, *, fully_fitted: bool) -> Screened | None:
-        row = self._rows.get(_name(body, fully_fitted))
+    def get(self, name: str, body: Body, *, fully_fitted: bool) -> Screened | None:
+        row = self._rows.get(name)
         return row and _from_numbers(*row, body, fully_fitted)
 
-    def put(self, body: Body, found: Screened) -> None:
-        self._rows[_name(body, found.fully_fitted)] = _as_numbers(found), found.solution.unsupported
+    def put(self, name: str, found: Screened) -> None:
+        self._rows[name] = _as_numbers(found), found.solution.unsupported
 
     def offer(self) -> None:
         if rows := dict(self._rows):  # a copy, since other threads may be adding to it
@@ -70,7 +70,7 @@ def _state_key(target: Target, settings: Settings) -> str:
     return digest(*arrays, grid, replace(settings, batch_size=None, score="ncc"), score)
 
 
-def _name(body: Body, fully_fitted: bool) -> str:
+def body_digest(body: Body, *, fully_fitted: bool) -> str:
     placing = body.input_axes, body.input_centre_xyz
     return digest(body.points_xyz, body.masses, *placing, *(body.residues or ()), fully_fitted)
 
