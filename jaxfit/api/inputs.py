@@ -14,7 +14,7 @@ from jaxfit.io.maps import checked_map, file_kind, read_map
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.simulation import typical_density
-from jaxfit.maps.target import OVERSIZE, Target
+from jaxfit.maps.target import Target
 from jaxfit.models.body import PROTEIN_DENSITY, Body, make_body
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.reading import model_from_structure, read_model, select_atoms
@@ -109,7 +109,7 @@ class Room(NamedTuple):
 
 def room_in(target: Target) -> Room:
     sides_xyz = np.array(target.density.values_zyx.shape[::-1]) * target.density.voxel_size
-    return Room(target.density.name, sides_xyz, float(OVERSIZE * np.linalg.norm(sides_xyz) / np.sqrt(12)))
+    return Room(target.density.name, sides_xyz, target.largest_radius)
 
 
 def _body_of_map(density: DensityMap, resolution: float) -> Body:

@@ -55,7 +55,8 @@ def refine_voxel_size(target: Target, body: Body, pose: Poses) -> VoxelSize:
     for _ in range(MOST_STEPS):
         placed_xyz = points_xyz @ matrix.T + centre_xyz
         if abs(placed_xyz - filtered_at_xyz).max() > margin:
-            (density,), filtered_at_xyz = filtering.parts(corners_of(placed_xyz, margin)[None]), placed_xyz
+            (density,) = filtering.parts(corners_of(placed_xyz, margin)[None], on_any_scale=True)
+            filtered_at_xyz = placed_xyz
         values = values_at(density, placed_xyz)
         coefficients = solver @ values
         step = coefficients[1:8] / coefficients[0]

@@ -137,12 +137,15 @@ class Filtering:
         voxels = sum(cropped(self.grid, corners).values_zyx.size for corners in corners_xyz)
         return self.has_terms and self.is_large and PART_OVERHEAD * voxels < self.grid.values_zyx.size
 
-    def parts(self, corners_xyz: np.ndarray) -> list[DensityMap]:
-        """For each pair of corners (boxes, 2, 3), a filtered map that can be interpolated between them."""
-        corners_xyz = corners_xyz + np.array([[-1], [1]]) * self.voxel_size
+    def parts(self, corners_xyz: np.ndarray, *, on_any_scale: bool = False) -> list[DensityMap]:
+        """For each pair of corners (boxes, 2, 3), a filtered map that can be interpolated between them.
+
+        `on_any_scale` saves the one pass over the whole map, which measures the spread in the envelope.
+        """
         if not self.is_quicker_in_parts(corners_xyz):
             return [self.whole.density] * len(corners_xyz)
-        scale = self._scale
+        corners_xyz = corners_xyz + np.array([[-1], [1]]) * self.voxel_size
+        scale = 1.0 if on_any_scale else self._scale
 
         def part(corners: np.ndarray) -> DensityMap:
             values = self._unscaled(window(self.grid, corners))

@@ -1,6 +1,5 @@
 """Many poses of one body, each refined on its own, down a ladder of resolutions."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,14 +21,13 @@ from jaxfit.refine.footprint import FINE_POINTS, Footprint, make_footprint, scor
 from jaxfit.refine.fused import Taps, make_taps, scores_and_slopes
 from jaxfit.refine.moves import RigidPoses, about_centres
 from jaxfit.refine.optimise import loss_and_slope, run_optimiser
-from jaxfit.refine.packed_map import USUAL_VOXELS, PackedMap, pack_map
+from jaxfit.refine.packed_map import PackedMap
 from jaxfit.refine.powell import refine_by_powell
-from jaxfit.refine.rungs import refinement_voxel
+from jaxfit.refine.rungs import refine_at_rung, refinement_voxel
 from jaxfit.settings import Settings
 
 GPU_ROUND = 320  # poses on all GPUs together: the default's candidates and background fit in one round
 CPU_BATCH = 8  # poses whose chunks stay in a core's cache
-MOST_PADDED_VOXELS = 2**23 - 1  # a larger map is worth a compiled program of its own
 
 FINEST = slice(-1, None)  # of the rungs
 
@@ -66,13 +64,14 @@ class Ladder:
         """The poses, refined at each of the rungs in turn. `carry(rung, poses)` chooses those that go on."""
         for rung in range(len(self.resolutions))[rungs]:
             resolution = self.resolutions[rung]
-            density = packed_rung(self.target, resolution, self.settings)
             footprint = self.footprint(resolution, effort.points)
-            poses = carry(rung, _refine_each(density, footprint, poses, effort.steps, self.settings))
+            refine = partial(_refine_each, footprint=footprint, steps=effort.steps, settings=self.settings)
+            radius = float(np.linalg.norm(footprint.points_xyz, axis=0).max())
+            poses = carry(rung, refine_at_rung(refine, poses, radius, self.target, resolution, self.settings))
         return poses
 
     def filtered(self, resolution: float) -> FilteredMap:
-        return _filtered(self.target, resolution, self.settings)
+        return self.target.filtered(resolution, refinement_voxel(self.target, resolution), self.settings)
 
     def footprint(self, resolution: float, points: int) -> Footprint:
         if resolution not in self._templates:
@@ -83,19 +82,6 @@ class Ladder:
         return self._footprints[resolution, points]
 
 
-def packed_rung(target: Target, resolution: float, settings: Settings) -> PackedMap:
-    """The map at one rung, on the devices."""
-    filtered, finest = (_filtered(target, one, settings) for one in (resolution, target.resolution))
-    # One size for all rungs is one compiled program. Packing adds a voxel at each end of an axis.
-    voxels = math.prod(side + 2 for side in finest.density.values_zyx.shape)
-    size = int(np.clip(voxels, USUAL_VOXELS, MOST_PADDED_VOXELS))
-    return devices.resident(filtered, size, partial(pack_map, filtered.density, at_least=size))
-
-
-def _filtered(target: Target, resolution: float, settings: Settings) -> FilteredMap:
-    return target.filtered(resolution, refinement_voxel(target, resolution), settings)
-
-
 class Task(NamedTuple):
     density: PackedMap
     footprint: Footprint | Taps  # the latter for CC and NCC, whose gradient is fused
@@ -104,7 +90,7 @@ class Task(NamedTuple):
 
 
 def _refine_each(
-    density: PackedMap, footprint: Footprint, poses: Poses, steps: int, settings: Settings
+    density: PackedMap, poses: Poses, *, footprint: Footprint, steps: int, settings: Settings
 ) -> Poses:
     if settings.refine == "powell" and steps:
         return refine_by_powell(settings.scorer, density, footprint, poses)

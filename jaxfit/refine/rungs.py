@@ -1,10 +1,14 @@
 """The one ladder of resolutions, from a blurred map to the map itself."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
+from jaxfit.maps.boxes import corners_of
+from jaxfit.maps.filtering import Filtering
 from jaxfit.maps.target import Target
+from jaxfit.models.poses import Poses
 from jaxfit.parallel import devices
 from jaxfit.refine.filtered_on_device import has_room, pack_on_device
 from jaxfit.refine.packed_map import USUAL_VOXELS, PackedMap, pack_map
@@ -14,6 +18,8 @@ RUNG_RATIO = 2.0  # a pose refined at one resolution is within reach of the peak
 VOXELS_PER_RESOLUTION = 4
 LARGE_GRID = 2**25  # voxels, beyond which three for each resolution length must do
 MOST_PADDED_VOXELS = 2**23 - 1  # on the host, a larger map is worth a compiled program of its own
+FEW_POSES = 4  # more come from a search, whose background poses lie all over the map
+USUAL_TRAVEL = 3.0  # resolution lengths; a peak of the score draws a pose in from about one
 
 
 def ladder(coarsest: float, finest: float) -> list[float]:
@@ -39,10 +45,7 @@ def refinement_voxel(target: Target, resolution: float) -> float:
 
 def packed_rung(target: Target, resolution: float, settings: Settings) -> PackedMap:
     """The map at one rung, on the devices. One size for all rungs is one compiled program."""
-    rung, finest = (
-        target.filtering(one, refinement_voxel(target, one), settings)
-        for one in (resolution, target.resolution)
-    )
+    rung, finest = (_filtering(target, one, settings) for one in (resolution, target.resolution))
 
     def pack() -> PackedMap:
         shape = finest.grid.values_zyx.shape
@@ -52,3 +55,29 @@ def packed_rung(target: Target, resolution: float, settings: Settings) -> Packed
         return pack_map(rung.compute() if rung.is_large else rung.whole.density, at_least=int(size))
 
     return devices.resident(rung, "packed", pack)
+
+
+def refine_at_rung(
+    refine: Callable[[PackedMap, Poses], Poses],
+    poses: Poses,
+    radius: float,
+    target: Target,
+    resolution: float,
+    settings: Settings,
+) -> Poses:
+    """`refine` in the map at one rung, which it reads within `radius` Å of each pose's centre.
+
+    For a few poses in a large map, only the part round them is filtered, unless they then wander out of it.
+    """
+    rung, travel = _filtering(target, resolution, settings), USUAL_TRAVEL * resolution
+    if 0 < len(poses.scores) <= FEW_POSES:
+        corners_xyz = corners_of(poses.centres_xyz, radius + travel)[None]
+        if rung.is_quicker_in_parts(corners_xyz):
+            refined = refine(pack_map(rung.parts(corners_xyz)[0], at_least=MOST_PADDED_VOXELS), poses)
+            if abs(refined.centres_xyz - poses.centres_xyz).max() <= travel:
+                return refined
+    return refine(packed_rung(target, resolution, settings), poses)
+
+
+def _filtering(target: Target, resolution: float, settings: Settings) -> Filtering:
+    return target.filtering(resolution, refinement_voxel(target, resolution), settings)

@@ -13,9 +13,10 @@ from jaxfit.maps import filtering, twins
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.regions import cropped
 from jaxfit.models.body import make_body
+from jaxfit.models.poses import Poses
 from jaxfit.ops.scores import HIGH_PASS_NCC, Score
 from jaxfit.parallel import devices
-from jaxfit.refine.rungs import packed_rung, refinement_voxel
+from jaxfit.refine.rungs import packed_rung, refine_at_rung, refinement_voxel
 from jaxfit.settings import Settings
 
 RESOLUTION = planted.RESOLUTION
@@ -81,6 +82,22 @@ def test_support_and_voxel_size_are_the_same_from_parts(request):
     request.getfixturevalue("everything_is_large")
     assert from_whole[0] > 0.5
     np.testing.assert_allclose(measured(), from_whole, rtol=2e-4)
+
+
+@pytest.mark.usefixtures("everything_is_large")
+@pytest.mark.parametrize(("shift", "calls"), [(1.0, 1), (5 * RESOLUTION, 2)])
+def test_a_lone_pose_is_refined_in_a_part_unless_it_wanders_off(shift, calls):
+    target, start = fresh_target(), Poses(np.eye(3)[None], planted.CENTRES_XYZ[:1], np.zeros(1))
+    voxels = []
+
+    def refine(density, poses):
+        voxels.append(np.prod(np.asarray(density.volume.shape_zyx) - 2))
+        return poses._replace(centres_xyz=poses.centres_xyz + shift)
+
+    moved = refine_at_rung(refine, start, 5.0, target, RESOLUTION, Settings())
+    whole = target.filtered(RESOLUTION, refinement_voxel(target, RESOLUTION), Settings()).density
+    np.testing.assert_allclose(moved.centres_xyz, start.centres_xyz + shift)
+    assert [count == whole.values_zyx.size for count in voxels] == [False, True][:calls]
 
 
 @pytest.mark.parametrize(("score", "masked"), [("ncc", True), ("ncc-laplacian", False)])

@@ -12,7 +12,8 @@ from jaxfit.models.residues import body_of_atoms
 from jaxfit.parallel import devices
 from jaxfit.refine import many_bodies
 from jaxfit.refine.fused import CHUNK, make_taps, stack_taps
-from jaxfit.refine.independent import Effort, Ladder, packed_rung
+from jaxfit.refine.independent import Effort, Ladder
+from jaxfit.refine.rungs import packed_rung
 from jaxfit.settings import Settings
 
 

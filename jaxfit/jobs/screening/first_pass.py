@@ -16,8 +16,8 @@ from jaxfit.models.poses import Poses
 from jaxfit.refine import many_bodies
 from jaxfit.refine.footprint import FINE_POINTS
 from jaxfit.refine.fused import stack_taps
-from jaxfit.refine.independent import Effort, packed_rung
-from jaxfit.refine.rungs import ladder
+from jaxfit.refine.independent import Effort
+from jaxfit.refine.rungs import ladder, packed_rung
 from jaxfit.search import rough
 from jaxfit.settings import Settings
 
