@@ -23,11 +23,12 @@ from verdict_trials import SETS, Trial, trials  # noqa: E402
 
 from jaxfit.io.tables import write_csv  # noqa: E402
 from jaxfit.jobs.diagnosis import STANDARD_ERRORS, VOXEL_TOLERANCE  # noqa: E402
-from jaxfit.jobs.fit import fit_body  # noqa: E402
+from jaxfit.jobs.fit import fit_each_hand  # noqa: E402
 from jaxfit.jobs.verdict import VERDICTS, Evidence  # noqa: E402
 from jaxfit.jobs.voxel_size import refine_voxel_size  # noqa: E402
 from jaxfit.maps.envelope import make_target  # noqa: E402
 from jaxfit.models.residues import body_of_atoms  # noqa: E402
+from jaxfit.parallel.monitor import Monitor  # noqa: E402
 from jaxfit.settings import Settings  # noqa: E402
 
 FITS_PER_TRIAL = 16
@@ -36,7 +37,9 @@ FITS_PER_TRIAL = 16
 def rows_of(numbered: Iterable[tuple[int, Trial]], score: str) -> Iterator[dict[str, object]]:
     for number, trial in numbered:
         body, target = body_of_atoms(trial.chain.model), make_target(trial.make_map(), trial.resolution)
-        found = fit_body(target, body, Settings(score=score, solutions=FITS_PER_TRIAL))
+        found = fit_each_hand(target, body, Settings(score=score, solutions=FITS_PER_TRIAL), Monitor())[
+            "given"
+        ]
         voxel_size = refine_voxel_size(target, body, found.poses)
         for rank, truth in enumerate(trial.truths(*body.input_transforms(found.poses))):
             yield {

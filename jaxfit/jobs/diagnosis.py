@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.jobs.fit import fit_body
+from jaxfit.jobs.fit import fit_other_hand
 from jaxfit.jobs.results import PoseScore, Solution
 from jaxfit.jobs.score import score_in_place
 from jaxfit.jobs.verdict import ABOVE_CHANCE, MOSTLY
@@ -18,7 +18,6 @@ from jaxfit.settings import Settings, default_score
 
 TELLING_MODELS = 3  # the heaviest, which show the hand and the voxel size best
 FAR_BETTER = 1.3  # times the significance; so that chance alone does not prefer a hand
-OTHER_HAND_EFFORT = 0.1  # of what the finer searches of the given hand may cost, since most hands are right
 VOXEL_TOLERANCE, STANDARD_ERRORS = 0.01, 4.0  # a voxel size must be off by both to be worth a warning
 DOMAIN_ERROR = 0.012  # by which the size of a domain differs between predictions and states, on average
 OVERWEIGHT = 1.8  # a body's mass over the molecule's, which is good to about a third
@@ -94,11 +93,11 @@ def explain_failure(
 
 
 def check_hand(target: Target, bodies: dict[str, Body], to_beat: float, monitor: Monitor) -> Diagnosis:
-    """Fit the named bodies into the mirror image by default searches, until one does far better there."""
+    """Fit the named bodies into the mirror image by quick searches, until one does far better there."""
     mirrored, tried = target.mirrored(), []
     settings = Settings(solutions=1, score=default_score(target.half_maps))
     for name, body in bodies.items():
-        found = fit_body(mirrored, body, settings, monitor, effort=OTHER_HAND_EFFORT)
+        found = fit_other_hand(mirrored, body, settings, monitor)
         verdict, significance = found.evidence.verdicts()[0], float(found.evidence.significances[0])
         far_better = bool(verdict != "unreliable" and significance > FAR_BETTER * to_beat)
         tried.append({"model": name, "score": found.best_score, "verdict": verdict, "far_better": far_better})

@@ -1,13 +1,16 @@
 """Fit one body into one map: search, refine, rank."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxfit.jobs.allowance import FOR_FINER_SEARCHES, FOR_THE_OTHER_HAND, plan_within
 from jaxfit.jobs.candidates import Search, refine_candidates, run_search
-from jaxfit.jobs.plan import Plan, make_plan
+from jaxfit.jobs.copies import with_copies
+from jaxfit.jobs.plan import LONGER_STEPS, Plan, make_plan
 from jaxfit.jobs.results import Solution
 from jaxfit.jobs.support import Support, measure_support
 from jaxfit.jobs.verdict import STANDS_OUT, Evidence, rank_solutions, shares_in_density, weigh_evidence
@@ -38,6 +41,7 @@ class Fit:
     support: Support
     resolution: float  # Å, at which the poses were judged: the map's, or the search's if none was refined
     background: np.ndarray
+    finalists: Poses  # all that were ranked, best first
 
     @property
     def best_score(self) -> float:
@@ -51,6 +55,14 @@ class Fit:
     def stands_out(self) -> bool:
         """Whether a pose is confident but perhaps for its support, as a hinged model is in its true place."""
         return bool(self.evidence.reaches(STANDS_OUT).any())
+
+    @property
+    def is_settled(self) -> bool:
+        return self.stands_out and self.was_foreseen()
+
+    @property
+    def cost(self) -> float:
+        return engines.cost(self.search.engine, self.search.problem, len(self.search.rotations))
 
     def solutions(self, whole: Target, index: slice | list[int] = slice(None)) -> tuple[Solution, ...]:
         """`whole` is the map before anything was subtracted from it."""
@@ -113,32 +125,58 @@ def fit_body(
     return _look_closer(first, settings, monitor, effort=effort)
 
 
-def _look_closer(first: Fit, settings: Settings, monitor: Monitor, *, effort: float) -> Fit:
+def fit_each_hand(target: Target, body: Body, settings: Settings, monitor: Monitor) -> dict[str, Fit]:
+    """For a single fit, whose finer searches have an allowance."""
+    hands = {"given": target} | ({} if settings.hand == "given" else {"mirrored": target.mirrored()})
+    fits = {name: fit_body(hand, body, settings, monitor, effort=0) for name, hand in hands.items()}
+    if settings.dense or (len(fits) > 1 and any(found.stands_out for found in fits.values())):
+        return fits
+    # Both hands get the finer searches, or the scores could not be compared.
+    return {
+        name: first if first.is_settled else _settle(first, settings, monitor) for name, first in fits.items()
+    }
+
+
+def fit_other_hand(mirrored: Target, body: Body, settings: Settings, monitor: Monitor) -> Fit:
+    """A quick look, which only has to show whether anything fits."""
+    plan = plan_within(FOR_THE_OTHER_HAND, mirrored, body, settings)
+    plan = plan or make_plan(mirrored, body, settings, steps=LONGER_STEPS[-1])
+    first = _fit_with(mirrored, body, plan, settings, monitor)
+    return _look_closer(first, settings, monitor, allowance=FOR_THE_OTHER_HAND - first.cost)
+
+
+def _settle(first: Fit, settings: Settings, monitor: Monitor) -> Fit:
+    """Finer searches as far as the allowance goes, and then the copies that those may have missed."""
+    found = _look_closer(first, settings, monitor, allowance=FOR_FINER_SEARCHES)
+    if not found.stands_out or settings.solutions == 1:
+        return found
+    target, body = found.target, found.search.body
+    with jax.enable_x64(settings.precision == "double"):
+        finalists = with_copies(target, body, found.finalists, settings, monitor)
+    return _judged(target, found.plan, found.search, finalists, found.background, settings, monitor)
+
+
+def _look_closer(
+    first: Fit, settings: Settings, monitor: Monitor, *, effort: float = 1.0, allowance: float = math.inf
+) -> Fit:
     target, body, found, last = first.target, first.search.body, first, first
     for sharpening in SHARPENINGS if effort and not settings.dense else ():
-        cost = engines.cost(last.search.engine, last.search.problem, len(last.search.rotations))
-        if last.stands_out and last.was_foreseen():
+        if last.is_settled or last.cost > allowance:
             break
-        if cost > effort * (AFFORDABLE_WITH_A_FIT if last.stands_out else AFFORDABLE_WITHOUT_A_FIT):
+        if last.cost > effort * (AFFORDABLE_WITH_A_FIT if last.stands_out else AFFORDABLE_WITHOUT_A_FIT):
             break
-        finer = make_plan(target, body, settings, sharpening=sharpening)
-        if finer.resolution >= last.plan.resolution:
+        if make_plan(target, body, settings, sharpening=sharpening).resolution >= last.plan.resolution:
+            break
+        finer = plan_within(
+            allowance, target, body, settings, sharpening=sharpening, engine=last.search.engine
+        )
+        if finer is None:
             break
         last = _fit_with(target, body, finer, settings, monitor)
+        allowance -= last.cost
         if last.best_score > 0.99 * found.best_score:  # with the same best fit, it has more of the others
             found = last
     return found
-
-
-def fit_each_hand(target: Target, body: Body, settings: Settings, monitor: Monitor) -> dict[str, Fit]:
-    if settings.hand == "given":
-        return {"given": fit_body(target, body, settings, monitor)}
-    hands = {"given": target, "mirrored": target.mirrored()}
-    fits = {name: fit_body(hand, body, settings, monitor, effort=0) for name, hand in hands.items()}
-    if settings.dense or any(found.stands_out for found in fits.values()):
-        return fits
-    # Both hands get the finer searches, or the scores could not be compared.
-    return {name: _look_closer(found, settings, monitor, effort=1.0) for name, found in fits.items()}
 
 
 def _fit_with(
@@ -148,9 +186,22 @@ def _fit_with(
         search = run_search(target, body, plan, settings, monitor)
         with monitor.stage("refine"):
             poses, background = refine_candidates(target, search, plan, settings, monitor, seeds)
+    return _judged(target, plan, search, poses, background, settings, monitor)
+
+
+def _judged(
+    target: Target,
+    plan: Plan,
+    search: Search,
+    poses: Poses,
+    background: np.ndarray,
+    settings: Settings,
+    monitor: Monitor,
+) -> Fit:
+    body = search.body
     with monitor.stage("judge"):
         ranking = rank_solutions(body, poses, background, settings.solutions, normalised=settings.normalised)
         resolution = plan.resolution if settings.refine == "none" else target.resolution
         support = measure_support(target, body, ranking.poses, resolution)
         evidence = weigh_evidence(ranking, support, body.masses.sum(), resolution)
-    return Fit(target, plan, search, ranking.poses, evidence, support, resolution, background)
+    return Fit(target, plan, search, ranking.poses, evidence, support, resolution, background, poses)

@@ -1,6 +1,7 @@
 """How coarse to search and in how many steps to refine, from the resolution and the body's size."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,18 @@ STEP_PER_RESOLUTION = 0.5  # how far one rotation step moves a point at the radi
 FEWEST_ROTATIONS = 2048
 
 
+class Steps(NamedTuple):
+    """How closely a search samples its resolution, where the settings leave that open."""
+
+    voxels_per_resolution: float = SEARCH_VOXELS_PER_RESOLUTION
+    turn_per_resolution: float = STEP_PER_RESOLUTION
+
+
+USUAL_STEPS = Steps()
+# Each costs about half as much as the last. With longer steps still, true peaks fall between the samples.
+LONGER_STEPS = (Steps(2.5, 0.5), Steps(2.25, 0.6), Steps(2.25, 0.7))
+
+
 @dataclass(frozen=True)
 class Plan:
     resolution: float  # Å, of the search
@@ -27,7 +40,9 @@ class Plan:
     rungs: tuple[float, ...]  # the resolution of each refinement, ending at the map's own
 
 
-def make_plan(target: Target, body: Body, settings: Settings, *, sharpening: float = 1.0) -> Plan:
+def make_plan(
+    target: Target, body: Body, settings: Settings, *, sharpening: float = 1.0, steps: Steps = USUAL_STEPS
+) -> Plan:
     radius = max(body.gyration_radius, 1.0)
     if settings.voxel is not None:
         voxel = settings.voxel
@@ -40,7 +55,7 @@ def make_plan(target: Target, body: Body, settings: Settings, *, sharpening: flo
             wanted = min(wanted, np.radians(settings.angle) * radius / STEP_PER_RESOLUTION)
         # Quarter octaves let bodies of similar size share one prepared map.
         resolution = target.resolution * 2 ** (max(0, round(4 * np.log2(wanted / target.resolution))) / 4)
-        voxel = resolution / SEARCH_VOXELS_PER_RESOLUTION
+        voxel = resolution / steps.voxels_per_resolution
         if resolution > radius:  # a body hardly larger than the blur needs more voxels to have a shape
             voxel *= 0.75
 
@@ -53,7 +68,7 @@ def make_plan(target: Target, body: Body, settings: Settings, *, sharpening: flo
 
     angle = settings.angle
     if angle is None:
-        count = (angle_for_count(1) / np.degrees(STEP_PER_RESOLUTION * resolution / radius)) ** 3
+        count = (angle_for_count(1) / np.degrees(steps.turn_per_resolution * resolution / radius)) ** 3
         angle = angle_for_count(round_up(np.clip(count, FEWEST_ROTATIONS, 2**17)))
 
     rungs = tuple(ladder(resolution, target.resolution))

@@ -1,10 +1,15 @@
 from dataclasses import replace
 
+import numpy as np
 import planted
 import pytest
 from search_cases import body
 
+import jaxfit
 from jaxfit.jobs import fit
+from jaxfit.jobs.allowance import plan_within
+from jaxfit.jobs.candidates import make_problem
+from jaxfit.jobs.plan import make_plan
 from jaxfit.maps.envelope import make_target
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.search import engines
@@ -30,3 +35,39 @@ def test_a_finer_search_is_budgeted_at_the_cost_of_the_engine_that_ran(engine, s
         monkeypatch.setattr(fit, limit, budget)
     fit.fit_body(target, body(), settings)
     assert len(plans) == searches
+
+
+def test_a_search_keeps_its_resolution_and_takes_longer_steps_to_meet_an_allowance():
+    target, settings = make_target(planted.density(), planted.RESOLUTION / 2), Settings()
+    usual = make_plan(target, body(), settings, sharpening=2.0)
+    problem = make_problem(target, body(), usual.resolution, usual.voxel, settings)
+    cost = engines.cost("lowrank", problem, len(jaxfit.ops.rotations(usual.angle)))
+    enough, less, far_less, too_little = (
+        plan_within(share * cost, target, body(), settings, sharpening=2.0) for share in (1, 0.9, 0.25, 0.02)
+    )
+    assert enough == usual and too_little is None
+    assert less.resolution == far_less.resolution == usual.resolution
+    assert usual.voxel < less.voxel < far_less.voxel and usual.angle == less.angle < far_less.angle
+
+
+@pytest.mark.slow
+def test_a_copy_that_the_searches_missed_is_found_by_the_density_of_another(monkeypatch):
+    refine_candidates = fit.refine_candidates
+
+    def without_the_second_site(*arguments):
+        poses, background = refine_candidates(*arguments)
+        elsewhere = np.linalg.norm(poses.centres_xyz - planted.CENTRES_XYZ[1], axis=1) > 10
+        return poses.take(np.flatnonzero(elsewhere)), background
+
+    def errors_of_confident_fits():
+        solutions = jaxfit.fit(
+            planted.density(), planted.model(), planted.RESOLUTION, candidates=32
+        ).solutions
+        return planted.errors(
+            [s.move(planted.model().positions_xyz) for s in solutions if s.verdict == "confident"]
+        )
+
+    monkeypatch.setattr(fit, "refine_candidates", without_the_second_site)
+    assert errors_of_confident_fits()[1] > 10
+    monkeypatch.setattr(fit.Fit, "was_foreseen", lambda _: False)
+    assert max(errors_of_confident_fits()) < 1
