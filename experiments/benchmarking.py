@@ -1,6 +1,7 @@
 """What the benchmarks share: the description of the machine, and the table that each leaves."""
 
 import json
+import os
 import platform
 import shutil
 import subprocess
@@ -30,6 +31,14 @@ def ask(judge: Path, *words: object) -> str:
     """Run fitcases.py or buildcases.py."""
     command = [sys.executable, str(judge), *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def command_environment(cache: Path, device: str) -> dict[str, str]:
+    """For a command that is timed. Its modules keep their bytecode, as an installed package's do."""
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    return (
+        environment | {"JAXFIT_CACHE_DIR": str(cache)} | ({"JAX_PLATFORMS": "cpu"} if device == "cpu" else {})
+    )
 
 
 def timed(function: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:

@@ -20,7 +20,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from benchmarking import POWERFIT, Table, ask, timed
+from benchmarking import POWERFIT, Table, ask, command_environment, timed
 
 from jaxfit.io.maps import read_map, write_map
 
@@ -59,8 +59,7 @@ def run_case(name: str, folder: Path, cores: list[int], args: argparse.Namespace
     case = json.loads((folder / "case.json").read_text())
     model, copies = case["models"][0]["path"], case["models"][0]["copies"]
     pinned = ["taskset", "-c", ",".join(map(str, cores))] if args.device == "cpu" else []
-    environment = os.environ | {"JAXFIT_CACHE_DIR": str(args.cache or folder / "cache")}
-    environment |= {"JAX_PLATFORMS": "cpu"} if args.device == "cpu" else {}
+    environment = command_environment(args.cache or folder / "cache", args.device)
 
     def seconds(*command: object) -> float:
         words = pinned + list(map(str, command))
