@@ -140,10 +140,11 @@ def start_runtime(args: argparse.Namespace, *, in_background: bool = False) -> N
     is_alone = "coordinator" not in args or not launchers.find_place(hosts[0], hosts[1], hosts[2], os.environ)
     owns_devices = is_alone and ending.is_command()
     runtime.claim_cores()
-    if ending.is_command():
-        runtime.reuse_memory()
     if owns_devices:
         head_start.wake_gpu()
+    if ending.is_command():
+        runtime.reuse_memory()
+        runtime.import_jax_for_good()
     runtime.configure()
     if owns_devices and in_background:
         head_start.start_devices()

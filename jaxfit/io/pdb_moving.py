@@ -1,6 +1,7 @@
 """The text of a PDB file with other coordinates. Putting them in is ten times as quick as writing it anew."""
 
 import re
+from functools import cache
 
 import numpy as np
 
@@ -37,5 +38,9 @@ def _formatted(values: np.ndarray) -> np.ndarray:
     wholes, fractions = np.divmod(abs(thousandths), 1000)
     signed = [f"{sign}{whole}".rjust(4) for whole in range(wholes.max() + 1) for sign in ("", "-")]
     before = np.array(signed, "S4")[2 * wholes + (thousandths < 0)]
-    after = np.array([f".{fraction:03}" for fraction in range(1000)], "S4")[fractions]
-    return np.ascontiguousarray(np.stack([before, after], axis=-1)).reshape(len(values), -1)
+    return np.ascontiguousarray(np.stack([before, _fractions()[fractions]], axis=-1)).reshape(len(values), -1)
+
+
+@cache
+def _fractions() -> np.ndarray:
+    return np.array([f".{fraction:03}" for fraction in range(1000)], "S4")

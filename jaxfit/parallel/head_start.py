@@ -27,14 +27,10 @@ def start_devices() -> None:
     global _starting
     import jax
 
-    _starting = started = in_background(jax.devices)
-    from jaxfit.parallel import programs  # here, since two threads that import the same modules may clash
+    _starting = in_background(jax.devices)
+    from jaxfit.parallel import programs  # only now, so that the devices start during this import too
 
-    def load_programs() -> None:
-        started.result()
-        programs.load_ahead()
-
-    in_background(load_programs)
+    programs.load_ahead(_starting)
 
 
 def wait_for_devices() -> None:

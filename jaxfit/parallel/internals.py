@@ -8,6 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+_skips_cache = ContextVar("skips_cache", default=False)
+
 
 def backends_have_started() -> bool:
     """Every public question about devices starts them."""
@@ -83,12 +85,15 @@ def mend_compilation_cache(folder: Path) -> None:
     )
 
 
-def hardware() -> int:
+def hardware() -> object:
     """A fingerprint of what the compiler knows of the devices. A `device_kind` of "cpu" says too little."""
     import jax
     from jax._src.lib import xla_client
 
-    return xla_client.get_topology_for_devices(jax.devices()).fingerprint()
+    try:
+        return xla_client.get_topology_for_devices(jax.devices()).fingerprint()
+    except jax.errors.JaxRuntimeError:  # as JAX's own cache does, where a back end cannot describe itself
+        return [device.device_kind for device in jax.devices()]
 
 
 @contextmanager
@@ -98,17 +103,17 @@ def past_the_compilation_cache() -> Iterator[None]:
     In 0.10.2, a program that came from the cache loses its machine code when it is serialised again.
     `jax_enable_compilation_cache` is read only once.
     """
-    token = _skips_cache().set(True)
+    _let_cache_be_skipped()
+    token = _skips_cache.set(True)
     try:
         yield
     finally:
-        _skips_cache().reset(token)
+        _skips_cache.reset(token)
 
 
 @cache
-def _skips_cache() -> ContextVar[bool]:
+def _let_cache_be_skipped() -> None:
     from jax._src import compilation_cache
 
-    skips, is_used = ContextVar("skips_cache", default=False), compilation_cache.is_cache_used
-    vars(compilation_cache).update(is_cache_used=lambda backend: not skips.get() and is_used(backend))
-    return skips
+    is_used = compilation_cache.is_cache_used
+    vars(compilation_cache).update(is_cache_used=lambda backend: not _skips_cache.get() and is_used(backend))

@@ -7,6 +7,7 @@ the source, the devices, the options and the shapes. A warm command neither trac
 
 import os
 import pickle
+import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
@@ -56,30 +57,34 @@ def jit_and_keep(
         return jitted
     described = name, {key: str(value) for key, value in options.items()}, compiler_options
     programs: dict[Hashable, _Program] = {}
+    locks: dict[Hashable, threading.Lock] = {}  # threads that need the same program make it only once
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         leaves, tree = jax.tree.flatten((arguments, keywords))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jitted(*arguments, **keywords)
         signature = tree, *map(_kind_of, leaves), *(getattr(jax.config, key) for key in _TRACED_UNDER)
-        if signature not in programs:
-            path = folder / f"{_circumstances()}-{digest(described, signature)}"
-            kept = _loading.pop(path).result() if path in _loading else _load(path)
-            programs[signature] = kept or _compile(path, function, tree, leaves, compiler_options)
-            with suppress(OSError):
-                os.utime(path)
+        with locks.setdefault(signature, threading.Lock()):
+            if signature not in programs:
+                path = folder / f"{_circumstances()}-{digest(described, signature)}"
+                programs[signature] = _take(path) or _compile(path, function, tree, leaves, compiler_options)
         executable, output_tree = programs[signature]
         return jax.tree.unflatten(output_tree, executable(*leaves))
 
     return call
 
 
-def load_ahead() -> None:
-    """Start to load the programs that were last used, side by side."""
-    if folder := _folder():
-        with suppress(OSError):  # another command is making room
+def load_ahead(devices_started: Future) -> Future[None]:
+    """Load the programs that were last used, side by side and in the background."""
+
+    def start_loading() -> None:
+        devices_started.result()
+        if folder := _folder():
             for path in _last_used_first(folder.glob(f"{_circumstances()}-*"))[:LOADED_AHEAD]:
                 _loading[path] = in_background(partial(_load, path))
+
+    _source_digest()  # on another thread, each of its many reads would wait for the interpreter's lock
+    return in_background(start_loading)
 
 
 @cache
@@ -105,19 +110,31 @@ def _kind_of(leaf: Any) -> Hashable:
 
 
 @cache
-def _circumstances() -> str:
+def _source_digest() -> str:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     if (optax := find_spec("optax")) and optax.origin:  # it states its version, and is slow to import
         sources.append(Path(optax.origin))
+    return digest(np.frombuffer(b"".join(path.read_bytes() for path in sources), np.uint8))
+
+
+@cache
+def _circumstances() -> str:
     versions = jax.__version__, jax.lib.__version__, jax.devices()[0].client.platform_version
     variables = sorted(item for item in os.environ.items() if item[0].startswith(("JAX_", "XLA_FLAGS")))
-    text = np.frombuffer(b"".join(path.read_bytes() for path in sources), np.uint8)
-    return digest(text, versions, variables, internals.hardware())
+    return digest(_source_digest(), versions, variables, internals.hardware())
+
+
+def _take(path: Path) -> _Program | None:
+    """What failed to load ahead gets a second try: it may call a kernel that was not registered by then."""
+    with suppress(OSError):
+        os.utime(path)
+    ahead = _loading.pop(path, None)
+    return (ahead and ahead.result()) or _load(path)
 
 
 def _load(path: Path) -> _Program | None:
     """None if it is missing, damaged or of no use here, and then it is made anew."""
-    with suppress(OSError, zlib.error, jax.errors.JaxRuntimeError):
+    with suppress(Exception):
         (code, inputs, outputs), device_ids, output_tree = pickle.loads(zlib.decompress(path.read_bytes()))
         devices = [{device.id: device for device in jax.devices()}[number] for number in device_ids]
         executable = serialize_executable.deserialize_and_load(
@@ -149,7 +166,7 @@ def _compile(
 
 def _save(path: Path, program: _Program) -> None:
     """If this fails, the next run only has to compile again. zlib's checksum shows a file that was cut."""
-    with suppress(OSError, ValueError, TypeError, NotImplementedError, jax.errors.JaxRuntimeError):
+    with suppress(Exception):  # a full disk, or a program of a kind that JAX cannot serialise
         devices = program.executable.runtime_executable().local_devices()  # type: ignore[union-attr]
         serialised = serialize_executable.serialize(program.executable)
         stored = serialised, [device.id for device in devices], program.output_tree

@@ -1,6 +1,7 @@
 """Settings for the whole process, made before JAX starts. The user's own choices always stand."""
 
 import ctypes
+import gc
 import os
 import sys
 import warnings
@@ -46,6 +47,16 @@ def claim_cores() -> None:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(cores, MOST_CPU_DEVICES)))
+
+
+def import_jax_for_good() -> None:
+    """For commands. The import makes objects by the hundred thousand, and none for the collector."""
+    gc.disable()
+    try:
+        import jax  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def reuse_memory() -> None:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import pytest
 import jaxfit
 from jaxfit.ops.scores import SCORES
 from jaxfit.parallel import programs
+from jaxfit.parallel.watch import in_background
 
 # Says how many programs are lowered, and whether what only tracing needs was imported.
 COUNTING = """
@@ -75,6 +77,13 @@ def test_a_program_is_found_by_its_options_and_the_kinds_of_its_arguments(keep):
     assert jax.grad(lambda x: keep(scaled)(x, by=3.0)["scaled"])(1.0) == 3
 
 
+def test_threads_that_need_one_program_make_it_once(keep):
+    kept = keep(scaled)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda by: float(kept(np.float32(2), by=by)["scaled"]), [1.0, 2.0, 3.0, 4.0]))
+    assert found == [2, 4, 6, 8] and keep.traces == 1
+
+
 def test_the_programs_used_last_are_loaded_ahead_and_outlast_the_others(keep, tmp_path, monkeypatch):
     for size in (1, 2):
         keep(scaled)(np.ones(size, np.float32), by=3.0)
@@ -82,7 +91,7 @@ def test_the_programs_used_last_are_loaded_ahead_and_outlast_the_others(keep, tm
         os.utime(path, (0, 0))
     keep(scaled)(np.ones(1, np.float32), by=3.0)
     monkeypatch.setattr(programs, "LOADED_AHEAD", 1)
-    programs.load_ahead()
+    programs.load_ahead(in_background(jax.devices)).result()
     ((last_used, loading),) = programs._loading.items()
     loading.result()
 
