@@ -9,7 +9,6 @@ from scipy import ndimage
 from jaxfit.jobs.candidates import make_problem
 from jaxfit.maps.envelope import make_target
 from jaxfit.models.body import make_body
-from jaxfit.search.lowrank import products
 from jaxfit.settings import Settings
 
 COARSE = Settings(voxel=3.3)
@@ -47,35 +46,3 @@ def direct_score(problem, rotation, position, score, *, floor=0.02):
         return template @ values / np.sqrt(mask.sum() * (template @ template))
     (template_variance, covariance), (_, variance) = np.cov(template, values, aweights=mask, ddof=0)
     return covariance / np.sqrt(template_variance * max(variance, floor))
-
-
-def random_pairs(kernel_rank, position_count):
-    """The three pairs of NCC in half precision, for one chunk of rotations. No variance is near the floor."""
-    rng = np.random.default_rng(0)
-    return [
-        products.Pair(
-            rng.uniform(0, scale, (products.CHUNK, rank)).astype(np.float16),
-            rng.uniform(0, scale, (rank, position_count)).astype(np.float16),
-        )
-        for rank, scale in ((kernel_rank, 0.1), (64, 0.1), (64, 0.3))
-    ]
-
-
-def assert_packed_winners_are_true(packed, pairs):
-    """Each block's packed winner has the best score, and names the rotation that has it.
-
-    The name lies in bits that are worth less than the tolerance, so it needs a check of its own.
-    """
-    tolerance = 1e-4
-    scores, *moments = (pair.coefficients.astype(float) @ pair.features.astype(float) for pair in pairs)
-    if moments:
-        mean, mean_square = moments
-        scores /= np.sqrt(mean_square - mean**2)
-    blocks = scores.reshape(-1, products.BLOCK, scores.shape[1])
-    np.testing.assert_allclose(packed, blocks.max(1), atol=tolerance)
-
-    # Rounding may decide a near-tie either way, but nearly every block has only one right answer.
-    near_best = blocks >= blocks.max(1, keepdims=True) - tolerance
-    assert (near_best.sum(1) == 1).mean() > 0.95
-    places = np.asarray(products.place_in_block(packed))
-    assert np.take_along_axis(near_best, places[:, None], axis=1).all()

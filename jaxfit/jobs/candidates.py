@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxfit import ops
 from jaxfit.jobs.plan import Plan
-from jaxfit.maps.filters import regrid
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import make_template
 from jaxfit.models.body import Body, spread_by_weight
@@ -56,8 +55,8 @@ class Search:
 
 def make_problem(target: Target, body: Body, resolution: float, voxel: float, settings: Settings) -> Problem:
     level = target.filtered(resolution, voxel, settings)
-    reach = regrid(target.reach(body), level.density)
-    return Problem(level, make_template(body, resolution, voxel, settings), reach >= min(1, reach.max()))
+    template = make_template(body, resolution, voxel, settings)
+    return Problem(level, template, target.allowed_zyx(body, level.density))
 
 
 def run_search(target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor) -> Search:

@@ -46,6 +46,24 @@ def rotations_from_quaternions(wxyz: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(np.moveaxis(np.array(rows), (0, 1), (-2, -1)))
 
 
+def quaternions_from_rotations(rotations: np.ndarray) -> np.ndarray:
+    """For rotations (n, 3, 3), unit quaternions w, x, y, z with w ≥ 0.
+
+    The matrix 4 q qᵀ is linear in the rotation. Its rows are multiples of q, and the longest is taken.
+    """
+    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = rotations.transpose(1, 2, 0)
+    outer = np.array(
+        [
+            [1 + xx + yy + zz, zy - yz, xz - zx, yx - xy],
+            [zy - yz, 1 + xx - yy - zz, xy + yx, xz + zx],
+            [xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy],
+            [yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz],
+        ]
+    )
+    wxyz = outer[np.diagonal(outer).argmax(1), :, np.arange(len(rotations))]
+    return wxyz / np.copysign(np.linalg.norm(wxyz, axis=1, keepdims=True), wxyz[:, :1])
+
+
 def rotations_about(axis_xyz: np.ndarray, angles_rad: np.ndarray) -> np.ndarray:
     """Rotations about unit axes (..., 3) by angles (...), broadcast against each other."""
     half = np.asarray(angles_rad)[..., None] / 2

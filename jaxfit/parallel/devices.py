@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import finalize
 
 import jax
 import numpy as np
@@ -13,10 +13,10 @@ from jaxfit.parallel.exchange import gather
 from jaxfit.parallel.programs import jit_and_keep
 
 MEMORY_SHARE = 0.25  # of what is free; XLA needs room of its own
-GPU_BATCH_BYTES = 2 << 30  # larger batches are no faster, and a small job should stay small
+GPU_BATCH_BYTES = 4 << 30  # larger batches are no faster, and a small job should stay small
 CPU_BATCH_BYTES = 24 << 20  # a CPU is fastest while a batch stays in its cache
 
-_resident: WeakKeyDictionary[Any, dict[Hashable, Any]] = WeakKeyDictionary()
+_resident: dict[int, dict[Hashable, Any]] = {}  # by the id of each owner, since an array has no hash
 
 
 def on_gpu() -> bool:
@@ -52,6 +52,12 @@ def batch_size_for(item_bytes: float, count: int) -> int:
     return int(gather(np.array(round_down_to_power_of_two(min(budget / item_bytes, 2 * share - 1)))).min())
 
 
+def memory_bytes() -> int:
+    """What one device may hold; 0 for a CPU."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return int(gather(np.array(stats.get("bytes_limit", 0) >> 20)).min()) << 20
+
+
 def share_of(count: int) -> int:
     """One device's batch, if all devices together are to take `count` items in a round."""
     return round_up(count / jax.device_count(), per_octave=4)
@@ -74,7 +80,9 @@ def replicate(tree: Any) -> Any:
 
 def resident(owner: object, key: Hashable, make: Callable[[], Any]) -> Any:
     """`replicate(make())`, done once for each key and kept for as long as `owner` lives."""
-    kept = _resident.setdefault(owner, {})
+    if id(owner) not in _resident:
+        finalize(owner, _resident.pop, id(owner), None).atexit = False
+    kept = _resident.setdefault(id(owner), {})
     if key not in kept:
         kept[key] = replicate(make())
     return kept[key]

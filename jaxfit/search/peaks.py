@@ -6,6 +6,7 @@ from jaxfit.maps.boxes import over_neighbours
 from jaxfit.search.problem import Problem, ball_offsets
 
 POLISHED_PEAKS, POLISHED_DEPTH = 64, 0.03
+POLISHED_POSITIONS = 64  # of each peak, the best; on a very fine grid, thousands lie within that depth
 
 
 def watershed_peaks(
@@ -52,7 +53,6 @@ def near_best_peaks(problem: Problem, scores: np.ndarray) -> np.ndarray:
     peaks = watershed_peaks(problem, scores, separation_voxels=reach, count=POLISHED_PEAKS)
     around = problem.flat_positions[peaks, None] + problem.flat_offsets(ball_offsets(reach))
     found = np.minimum(np.searchsorted(problem.flat_positions, around), len(scores) - 1)
-    close = (problem.flat_positions[found] == around) & (
-        scores[found] >= scores[peaks, None] - POLISHED_DEPTH
-    )
-    return np.unique(found[close])
+    depths = np.where(problem.flat_positions[found] == around, scores[peaks, None] - scores[found], np.inf)
+    limits = np.sort(depths, axis=1)[:, :POLISHED_POSITIONS].max(1, keepdims=True)
+    return np.unique(found[depths <= np.minimum(limits, POLISHED_DEPTH)])

@@ -1,8 +1,8 @@
 """What every engine takes and what it returns."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,7 +24,7 @@ class Winners(NamedTuple):
 
     scores: np.ndarray
     rotation_indices: np.ndarray
-    details: dict[str, float]  # what the engine chose and measured
+    details: dict[str, Any]  # what the engine chose and measured
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,8 +114,11 @@ class Problem:
         return digest(options, self.filtered.density.values_zyx, self.allowed_zyx, *self.cubes, rotations)
 
 
+@lru_cache(maxsize=16)
 def ball_offsets(radius: int, *, step: int = 1, octant: bool = False) -> np.ndarray:
     """The offsets (3, n) within `radius` that are multiples of `step`; or only those with none negative."""
     along = step * np.arange(0 if octant else -(radius // step), radius // step + 1)
     inside = along[:, None, None] ** 2 + along[:, None] ** 2 + along**2 <= radius**2
-    return along[np.array(np.nonzero(inside))]
+    offsets_zyx = along.astype(np.int32)[np.array(np.nonzero(inside))]
+    offsets_zyx.flags.writeable = False  # every caller shares it
+    return offsets_zyx

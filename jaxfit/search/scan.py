@@ -96,4 +96,5 @@ def scan(
         monitor.advance("searching", done, len(rotations))
     if not np.isfinite(best.scores).all():
         raise InputError(f"{settings.score} is NaN or infinite at some positions; guard its roots and ratios")
-    return Winners(best.scores, best.rotation_indices, {"batch_size": batch_size})
+    kernel = f"{'cupy+xla' if textures else 'xla'}-{settings.dtype}"
+    return Winners(best.scores, best.rotation_indices, {"kernel": kernel, "batch_size": batch_size})

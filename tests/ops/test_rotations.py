@@ -8,6 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit import ops
 from jaxfit.maps.twins import interpolate
+from jaxfit.ops import turns
 from jaxfit.ops.sampling import box_offsets, pack_volume, rotate_cubes
 from jaxfit.ops.texture_model import sample_like_texture
 from jaxfit.ops.turns import rotation_from_vector
@@ -67,3 +68,13 @@ def test_the_texture_model_gives_the_corner_weights_read_off_an_h100(place_zyx, 
     index_zyx = np.float32(place_zyx) / 256
     corners = np.eye(8, dtype=np.float32).reshape(8, 2, 2, 2)
     assert [256 * sample_like_texture(pack_volume(corner), index_zyx) for corner in corners] == weights
+
+
+def test_quaternions_give_their_rotations_back_also_for_half_turns():
+    axes_xyz = np.array([[1.0, 0, 0], [0, 1, 0], [0, 0, 1], [0.6, -0.8, 0]])
+    half_turns = turns.rotations_about(axes_xyz, np.full(4, np.pi))
+    rotations = np.concatenate([ops.rotations(40), half_turns, [np.eye(3)]])
+    wxyz = turns.quaternions_from_rotations(rotations)
+    assert (wxyz[:, 0] >= 0).all()
+    np.testing.assert_allclose(np.linalg.norm(wxyz, axis=1), 1)
+    np.testing.assert_allclose(turns.rotations_from_quaternions(wxyz), rotations, atol=1e-12)

@@ -4,30 +4,22 @@ import jax
 import numpy as np
 import planted
 import pytest
-from search_cases import assert_packed_winners_are_true, dense_problem, random_pairs
+from search_cases import dense_problem
 
 import jaxfit
 from jaxfit.ops.rotation_sets import uniform_rotations
 from jaxfit.ops.sampling import box_offsets, pack_volume, rotate_cubes
 from jaxfit.ops.texture_model import sample_like_texture
 from jaxfit.search import engines, texture
-from jaxfit.search.lowrank import exact, products
+from jaxfit.search.lowrank import clusters, exact
 from jaxfit.settings import Settings
 
 pytestmark = pytest.mark.gpu
 
 
-def test_the_fused_kernel_agrees_with_plain_xla():
-    assert jax.default_backend() == "gpu"
-    pairs = random_pairs(192, 256)
-    fused, plain = jax.jit(products.block_winners_pallas)(pairs), jax.jit(products.block_winners_xla)(pairs)
-    np.testing.assert_allclose(fused, plain, atol=1e-4)
-    assert_packed_winners_are_true(fused, pairs)
-    assert_packed_winners_are_true(plain, pairs)
-
-
 @pytest.mark.parametrize("score", ["cc", "ncc-laplacian"])
-def test_fused_rescoring_equals_the_reference(score):
+def test_rescoring_equals_the_reference(score):
+    assert jax.default_backend() == "gpu"
     settings = Settings(voxel=planted.VOXEL, score=score)
     problem, rotations = dense_problem(settings), uniform_rotations(100)
     reference = engines.search("fft", problem, rotations, settings)
@@ -60,6 +52,19 @@ def test_engines_find_the_reference_peak(engine, rotation):
     found = engines.search(engine, problem, rotations, settings)
     assert found.scores.argmax() == reference.scores.argmax()
     assert found.scores.max() == pytest.approx(reference.scores.max(), abs=0.005)
+
+
+def test_a_fine_search_in_half_precision_loses_little_anywhere():
+    settings = Settings(voxel=planted.VOXEL)
+    problem, rotations = dense_problem(settings), uniform_rotations(clusters.MANY_ROTATIONS)
+    reference, found = (engines.search(engine, problem, rotations, settings) for engine in ("fft", "lowrank"))
+    assert found.details["kernel"] == "xla-float16"
+    assert (
+        found.rotation_indices[found.scores.argmax()] == reference.rotation_indices[reference.scores.argmax()]
+    )
+    losses = reference.scores - found.scores
+    assert losses.min() > -1e-4
+    assert losses.mean() < 0.01
 
 
 def test_a_whole_fit():

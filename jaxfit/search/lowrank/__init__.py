@@ -4,11 +4,13 @@ In the order in which a search uses them:
 
     expansion.py  writes the template as profiles times harmonics, and weighs them by the map's spectrum
     basis.py      keeps the principal components of all the template's rotations
+    clusters.py   sorts the rotations into clusters of neighbours
     wigner.py     gives each rotation's coefficients in that basis
     octant.py     correlates the basis with the map over an eighth of the template's ball
     factors.py    pads both sides of the products to few sizes, for the devices
     products.py   multiplies them, and finds each position's best rotation
-    exact.py      scores the chosen poses by direct sums; exact_kernel.py does so on a GPU
+    exact.py      scores the chosen poses by direct sums
+    cells.py      turns the template for those sums
     rivals.py     tries the runners-up as well, near the best peaks
 
 harmonics.py holds the special functions, and knows nothing of maps or templates.

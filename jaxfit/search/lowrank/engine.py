@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import cache
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.parallel import blas, devices, sharding
@@ -16,7 +15,7 @@ from jaxfit.parallel.monitor import Monitor
 from jaxfit.search.lowrank import octant, products
 from jaxfit.search.lowrank.basis import Bases, make_bases
 from jaxfit.search.lowrank.exact import exact_scores
-from jaxfit.search.lowrank.factors import Factors, make_factors, pairs_at
+from jaxfit.search.lowrank.factors import Factors, features_at, make_factors
 from jaxfit.search.lowrank.rivals import best_of_rivals
 from jaxfit.search.peaks import near_best_peaks
 from jaxfit.search.problem import Problem, Winners
@@ -24,32 +23,30 @@ from jaxfit.settings import Settings
 
 DENSE_TOLERANCE, COARSE_TOLERANCE = 0.01, 0.05  # the share of power that the kernel may lose: see make_bases
 # A search of fewer positions takes the batch size of one with this many, and so shares its program.
-LEAST_POSITIONS, LEAST_FUSED_POSITIONS = 256, 4096
+LEAST_CPU_POSITIONS, LEAST_GPU_POSITIONS = 256, 4096
 ERROR_SAMPLES = 4096  # the most positions at which the estimates' error is measured
 
 FLOAT_BYTES = 4
 BALL_VOLUME = 4.2  # of a ball of radius 1: about 4π/3
 RESCORING_COST = 300  # of one voxel of one pose, in operations of a matrix product
-LARGEST_TABLES = 8 << 30  # bytes
+LARGEST_TABLES, DEVICE_SHARE = 8 << 30, 1 / 3  # bytes; or that share of a GPU's memory, if it is more
 
 
 @blas.one_thread()
 def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor: Monitor) -> Winners:
     """At each position, the best of the rotations (n, 3, 3) by the estimates, and its exact score."""
     tolerance = _tolerance(settings)
-    fused = settings.precision == "single" and products.can_fuse()
+    dtype = "float16" if settings.precision == "single" and devices.on_gpu() else settings.dtype
     bases = make_bases(problem, tolerance)
-    factors = devices.replicate(
-        make_factors(problem, bases, rotations, "float16" if fused else settings.dtype)
-    )
+    factors = devices.replicate(make_factors(problem, bases, rotations, dtype))
 
     state_key = cache(lambda: problem.fingerprint(f"lowrank {tolerance}", rotations, settings))
-    batch_size = settings.batch_size or _batch_size(factors, problem.position_count, fused=fused)
-    winners, estimates = _estimate_winners(problem, factors, batch_size, state_key, monitor, fused=fused)
+    batch_size = settings.batch_size or _batch_size(factors, problem.position_count)
+    winners, estimates = _estimate_winners(problem, factors, batch_size, state_key, monitor)
     winners = np.minimum(winners, len(rotations) - 1)  # the padding repeats the last rotation
 
     scores = exact_scores(problem, rotations, np.arange(problem.position_count), winners)
-    details = {"batch_size": batch_size, **_accuracy(bases, estimates, scores)}
+    details = {"kernel": f"xla-{dtype}", "batch_size": batch_size, **_accuracy(bases, estimates, scores)}
 
     if settings.dense:  # otherwise refinement follows, which makes up for a neighbouring rotation
         near_peaks = near_best_peaks(problem, scores)
@@ -61,14 +58,19 @@ def _tolerance(settings: Settings) -> float:
     return DENSE_TOLERANCE if settings.dense else COARSE_TOLERANCE
 
 
-def _batch_size(factors: Factors, position_count: int, *, fused: bool) -> int:
-    """How many positions a device takes at a time, from an estimate of the floats that each one needs."""
+def _batch_size(factors: Factors, position_count: int) -> int:
+    """How many positions a device takes at a time, from an estimate of the bytes that each one needs."""
+    if devices.on_gpu():  # the folds of the map and its square; every product, and each cluster's two sums
+        clusters, members, _ = factors.coefficients.kernel.shape
+        halves = 2 * factors.flat_offsets.size + clusters * (members + 4)
+        return devices.batch_size_for(
+            factors.coefficients.kernel.itemsize * halves, max(position_count, LEAST_GPU_POSITIONS)
+        )
     patches = 3 * factors.flat_offsets.size  # the map in the ball, its fold, and the fold of its square
-    block_winners = len(factors.kernel.coefficients) / products.BLOCK
+    block_winners = len(factors.coefficients.kernel) / products.BLOCK
     chunk = 4 * products.CHUNK  # three sums and the score, for one chunk of rotations
-    least_count = LEAST_FUSED_POSITIONS if fused else LEAST_POSITIONS
     position_bytes = FLOAT_BYTES * (patches + block_winners + chunk)
-    return devices.batch_size_for(position_bytes, max(position_count, least_count))
+    return devices.batch_size_for(position_bytes, max(position_count, LEAST_CPU_POSITIONS))
 
 
 def _estimate_winners(
@@ -77,8 +79,6 @@ def _estimate_winners(
     batch_size: int,
     state_key: Callable[[], str],
     monitor: Monitor,
-    *,
-    fused: bool,
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each position the rotation with the best estimated score, and that estimate.
 
@@ -96,7 +96,7 @@ def _estimate_winners(
         problem.flat_positions,
         batch_size=batch_size,
         start=int(state["done"]),
-        fused=fused,
+        on_gpu=devices.on_gpu(),
     )
     for finished in rounds:
         start, done = int(state["done"]), finished.done
@@ -107,15 +107,13 @@ def _estimate_winners(
     return state["winners"], state["estimates"]
 
 
-def _winners_at(factors: Factors, flat_positions: jax.Array, *, fused: bool) -> tuple[jax.Array, jax.Array]:
+def _winners_at(factors: Factors, flat_positions: jax.Array, *, on_gpu: bool) -> tuple[jax.Array, jax.Array]:
     """One device's share of a round of `_estimate_winners`."""
-    count = len(flat_positions)
-    if fused:
-        padded = jnp.pad(flat_positions, (0, -count % products.TILE_POSITIONS), mode="edge")
-        blocks = products.block_winners_pallas(pairs_at(factors, padded))[:, :count]
-    else:
-        blocks = products.block_winners_xla(pairs_at(factors, flat_positions))
-    return products.best_of_blocks(blocks)
+    features = features_at(factors, flat_positions)
+    clusters, members, estimates = products.best_rotations(
+        factors.coefficients, factors.shared_weights, features, in_chunks=not on_gpu
+    )
+    return factors.rotation_indices[clusters, members], estimates
 
 
 def _accuracy(bases: Bases, estimates: np.ndarray, scores: np.ndarray) -> dict[str, float]:
@@ -140,7 +138,9 @@ def operations(problem: Problem, rotation_count: int, *, rank: float | None = No
     ball_voxels = BALL_VOLUME * problem.radius**3
     octant_points = ball_voxels / octant.PARITIES / problem.filtered.oversampling**3
     # The tables are the quarter turn, the volumes and the coefficients.
-    if FLOAT_BYTES * rank * (rank + octant_points + rotation_count) > LARGEST_TABLES:
+    if FLOAT_BYTES * rank * (rank + octant_points + rotation_count) > max(
+        LARGEST_TABLES, DEVICE_SHARE * devices.memory_bytes()
+    ):
         return np.inf
     products_and_features = 2 * rank * (rotation_count + octant_points)
     rescoring = RESCORING_COST * ball_voxels

@@ -12,11 +12,14 @@ the volume is odd along that axis, or that the mirror reverses it.
 """
 
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.ops.sizes import pad_to
+from jaxfit.parallel import cores
 from jaxfit.search.lowrank import harmonics
 from jaxfit.search.lowrank.basis import Basis
 from jaxfit.search.lowrank.expansion import shell_radii
@@ -39,39 +42,51 @@ def mirrored_offsets(problem: Problem) -> np.ndarray:
     return problem.flat_offsets(_MIRRORS_ZYX[:, :, None] * offsets_zyx[:, None])
 
 
-def volumes_by_parity(
-    problem: Problem, basis: Basis, parities: np.ndarray, *, depth: int, point_count: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """The volumes at the octant's points, sorted by their `parities`; and the row that each went to.
+class Layout(NamedTuple):
+    """A basis's volumes sorted by parity, into a table of the shape (parities, depth) with empty rows."""
 
-    The table is padded with zeros to the shape (parities, depth, point_count). Rows are counted through
-    its first two axes together.
-    """
+    profiles: np.ndarray  # (parities, depth, shells)
+    harmonics: np.ndarray  # (parities, depth), the index of each
+    rows: np.ndarray  # (rank,), where each volume went, counted through both axes
+
+
+def sort_by_parity(basis: Basis, parities: np.ndarray, depth: int) -> Layout:
     rows = np.empty(basis.rank, np.int32)
     for parity in range(PARITIES):
         members = parities == parity
         rows[members] = parity * depth + np.arange(members.sum())
-
-    radial, angular = _octant_tables(problem.radius, problem.filtered.oversampling, basis.table_degree)
-    table = np.zeros((PARITIES * depth, point_count), problem.filtered.density.values_zyx.dtype)
-    for run, degree in basis.runs():  # one run at a time, since all at once would not fit in the cache
-        profile = basis.profiles[run.start] @ radial
-        table[rows[run], : len(profile)] = profile * angular[harmonics.of_degree(degree)]
-    return table.reshape(PARITIES, depth, point_count), rows
+    profiles = np.zeros((PARITIES * depth, basis.profiles.shape[1]), np.float32)
+    indices = np.zeros(PARITIES * depth, np.int32)
+    profiles[rows], indices[rows] = basis.profiles, basis.degrees * (basis.degrees + 1) + basis.orders
+    return Layout(profiles.reshape(PARITIES, depth, -1), indices.reshape(PARITIES, depth), rows)
 
 
-@lru_cache(maxsize=16)
-def _octant_tables(radius: int, step: int, max_degree: int) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix (shells, points) that reads a profile at the octant's points, and the harmonics there.
+class Tables(NamedTuple):
+    """What the volumes of any basis are made of, at the octant's points. Beyond those, it holds zeros."""
 
-    The matrix interpolates linearly between shells, and includes the volume that each point stands for.
-    """
+    radial: Any  # (shells, points): interpolates a profile, and weighs each point by the volume it stands for
+    angular: Any  # (harmonics, points)
+
+
+@lru_cache(maxsize=8)
+def tables(radius: int, step: int, max_degree: int, point_count: int) -> Tables:
     offsets_zyx, radii = ball_offsets(radius, step=step, octant=True), shell_radii(radius, step)
     radial = np.maximum(0, 1 - abs(np.linalg.norm(offsets_zyx, axis=0) - radii[:, None]) / radii[1])
     radial *= step**3 / 2.0 ** (offsets_zyx == 0).sum(0)  # a point on a mirror plane is read twice
-    angular = harmonics.harmonics(offsets_zyx[::-1].T, max_degree)
+    points_xyz = offsets_zyx[::-1].T
+    angular = np.zeros(((max_degree + 1) ** 2, point_count), np.float32)
+
+    def fill(part: slice) -> None:
+        angular[:, part] = harmonics.harmonics(points_xyz[part], max_degree)
+
+    cores.for_slabs(fill, len(points_xyz), len(angular))
     angular[1:, 0] = 0  # the first point is the centre, which has no direction
-    return radial.astype(np.float32), angular.astype(np.float32)
+    return Tables(pad_to(radial.astype(np.float32), point_count, axis=1), angular)
+
+
+def volumes(layout: Layout, tables: Tables, *, dtype: str) -> np.ndarray | jax.Array:
+    """Of shape (parities, depth, points), by NumPy or by JAX."""
+    return ((layout.profiles @ tables.radial) * tables.angular[layout.harmonics]).astype(dtype)
 
 
 def fold(mirrored: list[jax.Array]) -> jax.Array:

@@ -1,135 +1,98 @@
-"""Rotations times positions as matrix products, with the normalisation and the argmax fused behind them.
+"""Rotations times positions as matrix products, and each position's best rotation among them."""
 
-There are two versions, in plain XLA and as a Pallas kernel. Both take a `Pair` of matrices for each sum of
-the score, and return the best score of each block of rotations at each position. That score is packed:
-the winner's place in the block is written into its lowest bits, so one maximum does an argmax's work too.
-"""
-
-import warnings
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxfit.ops.scores import inverse_spread
 
-BLOCK = 128  # rotations; a place among them takes the lowest 7 of a float's 23 bits of fraction
-CHUNK = 8 * BLOCK  # rotations that XLA scores at a time; their number must be a multiple of this
-# An instance of the Pallas kernel takes one block at TILE_POSITIONS positions, TILE_RANK volumes at a time.
-TILE_POSITIONS, TILE_RANK = 128, 64
-WARPS, STAGES = 8, 3  # Triton's warps for an instance, and the stages of its pipeline of loads
+BLOCK = 128  # clusters; a place among them takes the lowest 7 of a float's 23 bits of fraction
+CHUNK = 8 * BLOCK  # rotations that a CPU scores at a time; their number must be a multiple of this
 
 
-class Pair(NamedTuple):
-    """Two matrices whose product is one sum of the score, for every rotation at every position."""
+class Coefficients(NamedTuple):
+    """The rotations' side of the products. Both have the shape (clusters, members, rank)."""
 
-    coefficients: jax.Array  # (rotations, rank)
-    features: jax.Array  # (rank, positions)
-
-
-# The pairs for Σ kernel·T, Σ wT and Σ wT², in this order. CC has only the first.
-Pairs = Sequence[Pair]
-PRODUCT, MEAN, MEAN_SQUARE = range(3)
+    kernel: jax.Array
+    weights: jax.Array | None  # CC has no use for the weights
 
 
-def best_of_blocks(packed: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """From the blocks' packed winners (blocks, positions), each position's best rotation and its score."""
-    best = packed.max(0)
-    return packed.argmax(0).astype(jnp.int32) * BLOCK + place_in_block(best), best
+class Features(NamedTuple):
+    """The positions' side of Σ kernel·T, Σ wT and Σ wT². Each has the shape (rank, positions)."""
+
+    product: jax.Array
+    mean: jax.Array | None = None
+    mean_square: jax.Array | None = None
 
 
-def place_in_block(packed: jax.Array) -> jax.Array:
-    return jax.lax.bitcast_convert_type(packed, jnp.int32) & (BLOCK - 1)
+def all_scores(coefficients: Coefficients, features: Features) -> jax.Array:
+    """Every estimate, of shape (clusters, members, positions)."""
+    return _scores("cmk,kp->cmp", coefficients, features)
 
 
-def _scores(multiply: Callable[[int], jax.Array], pairs: Pairs) -> jax.Array:
-    """CC or NCC, given a function that multiplies out the pair at an index."""
-    if len(pairs) == 1:
-        return multiply(PRODUCT)
-    # The denominator first, so that only two tiles are in registers at a time.
-    return inverse_spread(multiply(MEAN), multiply(MEAN_SQUARE)) * multiply(PRODUCT)
+def best_rotations(
+    coefficients: Coefficients, shared_weights: jax.Array | None, features: Features, *, in_chunks: bool
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each position the cluster and the member that have the best estimate, and that estimate.
+
+    The best cluster is the one with the highest
+
+        max over its members (Σ kernel·T) / sqrt(Σ w̄T² − (Σ w̄T)²),
+
+    where w̄ is the mean of its members' weights. `shared_weights` (clusters, rank) are the coefficients of
+    w̄. Only in that cluster does each member get a denominator of its own.
+
+    A GPU scores all clusters at once. A CPU does it `in_chunks`, whose scores stay in its cache.
+    """
+    if in_chunks:
+        clusters, estimates = _best_clusters_in_chunks(coefficients.kernel, shared_weights, features)
+    else:
+        scores = _cluster_scores(coefficients.kernel, shared_weights, features)
+        clusters, estimates = scores.argmax(0), scores.max(0)
+    if coefficients.kernel.shape[1] == 1:
+        return clusters, jnp.zeros_like(clusters), estimates
+    of_members = _scores("pmk,kp->pm", jax.tree.map(lambda leaf: leaf[clusters], coefficients), features)
+    return clusters, of_members.argmax(1), of_members.max(1)
 
 
-def _packed_maxima(scores: jax.Array) -> jax.Array:
-    """The best along axis 1, which is a block, with its place there in its lowest bits."""
-    bits = jax.lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32) & -BLOCK
-    places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-    return jax.lax.bitcast_convert_type(bits | places, jnp.float32).max(1)
+def _scores(subscripts: str, coefficients: Coefficients, features: Features) -> jax.Array:
+    product = _sums(subscripts, coefficients.kernel, features.product)
+    if coefficients.weights is None:
+        return product
+    return product * inverse_spread(*(_sums(subscripts, coefficients.weights, one) for one in features[1:]))
 
 
-def all_scores(pairs: Pairs) -> jax.Array:
-    """Every estimate, of shape (rotations, positions). The sums are in single precision at least."""
-    wide = jnp.promote_types(pairs[PRODUCT].features.dtype, jnp.float32)
-    return _scores(lambda index: jnp.dot(*pairs[index], preferred_element_type=wide), pairs)
+def _sums(subscripts: str, coefficients: jax.Array, features: jax.Array | None) -> jax.Array:
+    """In single precision at least, since the variance is a small difference of two of them."""
+    wide = jnp.promote_types(coefficients.dtype, jnp.float32)
+    return jnp.einsum(subscripts, coefficients, features, preferred_element_type=wide)
 
 
-def block_winners_xla(pairs: Pairs) -> jax.Array:
-    """The packed winners (blocks, positions). Only one chunk's scores are in memory at a time."""
-    positions = pairs[PRODUCT].features.shape[1]
-
-    def chunk_winners(parts: list[jax.Array]) -> jax.Array:
-        scores = all_scores([Pair(part, pair.features) for part, pair in zip(parts, pairs, strict=True)])
-        return _packed_maxima(scores.reshape(-1, BLOCK, positions))
-
-    chunks = [coefficients.reshape(-1, CHUNK, coefficients.shape[1]) for coefficients, _ in pairs]
-    return jax.lax.map(chunk_winners, chunks).reshape(-1, positions)
+def _cluster_scores(kernel: jax.Array, shared_weights: jax.Array | None, features: Features) -> jax.Array:
+    """Of shape (clusters, positions). Writing and reading the products takes most of a GPU's time."""
+    clusters, members, rank = kernel.shape
+    best = (kernel.reshape(-1, rank) @ features.product).reshape(clusters, members, -1).max(1)
+    if shared_weights is None:
+        return best
+    return best * inverse_spread(*(_sums("ck,kp->cp", shared_weights, one) for one in features[1:]))
 
 
-@cache
-def can_fuse() -> bool:
-    """Pallas's Triton backend needs an NVIDIA GPU that it knows, from Ampere on, and a JAX that ships it."""
-    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))
-    if not capability.replace(".", "").isdigit() or float(capability) < 8:
-        return False
-    warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-    try:
-        from jax.experimental.pallas import triton
+def _best_clusters_in_chunks(
+    kernel: jax.Array, shared_weights: jax.Array | None, features: Features
+) -> tuple[jax.Array, jax.Array]:
+    """On a CPU an argmax is far slower than a maximum. So each score carries its place in its lowest bits."""
+    chunk_clusters, position_count = CHUNK // kernel.shape[1], features.product.shape[1]
 
-        getattr(triton, "get_gpu_info", lambda: None)()
-    except (ImportError, ValueError):
-        return False
-    return True
+    def packed_maxima(chunk: tuple[jax.Array, jax.Array | None]) -> jax.Array:
+        scores = _cluster_scores(*chunk, features).astype(jnp.float32).reshape(-1, BLOCK, position_count)
+        bits = jax.lax.bitcast_convert_type(scores, jnp.int32) & -BLOCK
+        places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+        return jax.lax.bitcast_convert_type(bits | places, jnp.float32).max(1)
 
-
-def block_winners_pallas(pairs: Pairs, *, interpret: bool = False) -> jax.Array:
-    """The packed winners (blocks, positions). A tile's scores stay in registers and never reach memory."""
-    from jax.experimental import pallas
-    from jax.experimental.pallas import triton
-
-    def kernel(*refs: Any) -> None:
-        *matrices, winners = refs
-
-        def multiply(index: int) -> jax.Array:
-            coefficients, features = matrices[2 * index : 2 * index + 2]
-
-            def add(step: jax.Array, total: jax.Array) -> jax.Array:
-                part = pallas.ds(step * TILE_RANK, TILE_RANK)
-                return total + _dot_rows(features[:, part], coefficients[:, part])
-
-            zeros = jnp.zeros((TILE_POSITIONS, BLOCK), jnp.float32)
-            return jax.lax.fori_loop(0, coefficients.shape[1] // TILE_RANK, add, zeros)
-
-        winners[...] = _packed_maxima(_scores(multiply, pairs))
-
-    blocks, positions = len(pairs[PRODUCT].coefficients) // BLOCK, pairs[PRODUCT].features.shape[1]
-    operands, specs = [], []
-    for coefficients, features in pairs:
-        operands += [coefficients, features.T]
-        specs.append(pallas.BlockSpec((BLOCK, len(features)), lambda tile, block: (block, 0)))
-        specs.append(pallas.BlockSpec((TILE_POSITIONS, len(features)), lambda tile, block: (tile, 0)))
-    return pallas.pallas_call(
-        kernel,
-        out_shape=jax.ShapeDtypeStruct((blocks, positions), jnp.float32),
-        grid=(positions // TILE_POSITIONS, blocks),
-        in_specs=specs,
-        out_specs=pallas.BlockSpec((None, TILE_POSITIONS), lambda tile, block: (block, tile)),
-        compiler_params=triton.CompilerParams(num_warps=WARPS, num_stages=STAGES),
-        interpret=interpret,
-    )(*operands)
-
-
-_dot_rows = partial(
-    jax.lax.dot_general, dimension_numbers=(((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
-)
+    chunks = jax.tree.map(
+        lambda leaf: leaf.reshape(-1, chunk_clusters, *leaf.shape[1:]), (kernel, shared_weights)
+    )
+    blocks = jax.lax.map(packed_maxima, chunks).reshape(-1, position_count)
+    places = jax.lax.bitcast_convert_type(blocks.max(0), jnp.int32) & (BLOCK - 1)
+    return blocks.argmax(0) * BLOCK + places, blocks.max(0)

@@ -11,12 +11,12 @@ import numpy as np
 from jaxfit.parallel import devices, sharding
 from jaxfit.search.lowrank import products
 from jaxfit.search.lowrank.exact import exact_scores
-from jaxfit.search.lowrank.factors import Factors, pairs_at
+from jaxfit.search.lowrank.factors import Factors, features_at
 from jaxfit.search.problem import Problem
 
 RIVALS = 32  # rotations rescored at a position near a peak; the true best is seldom below the tenth
 STRIP = products.CHUNK // RIVALS  # rotations, so that even one chunk has as many strips as there are rivals
-GPU_BATCH, CPU_BATCH = 128, 32  # positions, for each of which every rotation's estimate is held at once
+GPU_BATCH, CPU_BATCH = 512, 32  # positions, for each of which every rotation's estimate is held at once
 
 
 def best_of_rivals(
@@ -38,9 +38,10 @@ def best_of_rivals(
 def _rivals_at(shared: tuple[Factors, jax.Array], flat_positions: jax.Array) -> jax.Array:
     """The indices (positions, RIVALS) of the rotations with the best estimates, best first."""
     factors, rotation_count = shared
-    estimates = products.all_scores(pairs_at(factors, flat_positions)).T
-    is_real = jnp.arange(estimates.shape[1]) < rotation_count  # the others are padding
-    return indices_of_best(jnp.where(is_real, estimates, -jnp.inf))
+    estimates = products.all_scores(factors.coefficients, features_at(factors, flat_positions))
+    indices = factors.rotation_indices.ravel()  # from `rotation_count` up, they are padding
+    estimates = jnp.where(indices < rotation_count, estimates.reshape(len(indices), -1).T, -jnp.inf)
+    return indices[indices_of_best(estimates)]
 
 
 def indices_of_best(scores: jax.Array) -> jax.Array:

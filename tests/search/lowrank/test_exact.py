@@ -1,27 +1,24 @@
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 from search_cases import COARSE, dense_problem, direct_score
 
 from jaxfit.ops.rotation_sets import uniform_rotations
-from jaxfit.search.lowrank import exact, exact_kernel
+from jaxfit.search.lowrank import exact
 
 
-@pytest.mark.parametrize("score", ["cc", "ncc", pytest.param("ncc-laplacian", marks=pytest.mark.slow)])
-@pytest.mark.slow
-def test_the_rescoring_kernel_equals_a_direct_sum_when_interpreted(score, monkeypatch):
-    pytest.importorskip(
-        "jax.experimental.pallas.triton", reason="this JAX has no Triton backend; XLA is used"
-    )
-    monkeypatch.setattr(exact, "can_fuse", lambda: True)
-    monkeypatch.setattr(exact, "FUSED_BATCH", 2)
-    monkeypatch.setattr(exact_kernel, "score_groups", partial(exact_kernel.score_groups, interpret=True))
-    problem, rotations = dense_problem(replace(COARSE, score=score)), uniform_rotations(3)
-    positions, indices = np.linspace(0, problem.position_count - 1, 12).astype(int), np.arange(12) // 10 * 2
+@pytest.mark.parametrize("score", ["ncc", pytest.param("cc", marks=pytest.mark.slow)])
+def test_every_pose_is_scored_however_the_poses_share_their_rotations(score, monkeypatch):
+    """With several rounds, several turnings in a round and several steps in a turning, none of them full."""
+    problem, rotations = dense_problem(replace(COARSE, score=score)), uniform_rotations(40)
+    monkeypatch.setattr(exact, "CPU_ROUND", 20)
+    monkeypatch.setattr(exact, "CPU_TURNED_POINTS", 8 * len(exact._make_task(problem).flat_offsets))
+    rng = np.random.default_rng(0)
+    indices = rng.permutation(np.repeat(np.arange(40), [*[1] * 19, 0, 70, 8, 9, *[2] * 17]))
+    positions = rng.integers(problem.position_count, size=len(indices))
     expected = [
-        direct_score(problem, rotations[i], p, score) for i, p in zip(indices, positions, strict=True)
+        direct_score(problem, rotations[i], at, score) for i, at in zip(indices, positions, strict=True)
     ]
     np.testing.assert_allclose(
         exact.exact_scores(problem, rotations, positions, indices), expected, atol=1e-4

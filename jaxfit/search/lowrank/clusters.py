@@ -1,0 +1,64 @@
+"""A search's rotations as the devices hold them: padded, and in clusters of neighbours.
+
+The map's variance under the mask changes little from one rotation to the next. So in a fine search the
+members of a cluster share one estimate of it, and only the kernel's product is taken for each of them.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.ops.turns import quaternions_from_rotations
+from jaxfit.parallel import devices
+from jaxfit.search.lowrank import products
+
+# On a GPU, a search of up to this many rotations is over in milliseconds. All such searches are padded
+# to the same number of rotations and to generous ranks, so that they share one compiled program.
+FEW_ROTATIONS = 8192
+MEMBERS = 8  # two each way, so a cluster reaches about one step from its middle
+MANY_ROTATIONS = 2**16  # from here the step is under 5.6°, and neighbours are close enough to share
+
+
+class Clusters(NamedTuple):
+    """In a coarse search, each cluster has one member."""
+
+    rotations: Any  # (clusters, members, 3, 3)
+    indices: Any  # (clusters, members), among the search's rotations; beyond the last, they are its copies
+
+
+def members_for(rotation_count: int) -> int:
+    return MEMBERS if rotation_count >= MANY_ROTATIONS else 1
+
+
+def clusters_of(rotations: np.ndarray) -> Clusters:
+    """On the devices. They are kept for as long as the rotations (n, 3, 3) are, which must not change."""
+
+    def make() -> Clusters:
+        count = devices.padded_size(len(rotations), on_gpu_at_least=FEW_ROTATIONS, multiple=products.CHUNK)
+        padded = rotations.astype(np.float32).take(np.arange(count), axis=0, mode="clip")
+        indices = neighbours(padded) if members_for(len(rotations)) > 1 else np.arange(count)[:, None]
+        return Clusters(padded[indices], indices.astype(np.int32))
+
+    return devices.resident(rotations, "clusters", make)
+
+
+def neighbours(rotations: np.ndarray) -> np.ndarray:
+    """The indices (clusters, MEMBERS) of rotations that are close together: the leaves of a k-d tree.
+
+    The stereographic projection of their quaternions puts the rotations in a ball, and distorts no small
+    shape. At each level, every set is sorted along the axis on which it is widest, and cut into equal parts.
+    """
+    wxyz = quaternions_from_rotations(rotations)
+    points = (wxyz[:, 1:] / (1 + wxyz[:, :1])).T.copy()
+    sets = np.arange(len(rotations))[None]
+    for parts in _prime_factors(len(rotations) // MEMBERS):
+        of_sets = points[:, sets]
+        along = of_sets[np.ptp(of_sets, axis=2).argmax(0), np.arange(len(sets))]
+        sets = np.take_along_axis(sets, along.argsort(1), axis=1).reshape(parts * len(sets), -1)
+    return sets
+
+
+def _prime_factors(number: int) -> list[int]:
+    """The largest first, since the halvings that follow it restore the shape of the sets."""
+    least = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
+    return [*_prime_factors(number // least), least] if least else []
