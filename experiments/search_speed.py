@@ -1,12 +1,12 @@
-"""Rotations per second of each engine beside PowerFit 7's CUDA correlator, on one GPU.
+"""Rotations per second of each engine beside PowerFit 7's CUDA correlator and pyTME's JAX one, on one GPU.
 
     python experiments/search_speed.py 1gru.pdb.gz -o search_speed.csv
 
 Chain A of PDB 1GRU is searched, by NCC + Laplacian, in a simulated map of the GroEL 14-mer. Times are
 warm, and cover everything done for one template: its density, the choice of positions, and for lowrank
 the basis, coefficients and rescoring. What is done once for a map is left out on both sides.
-The slow sides (PowerFit, fft, pruned) are timed on the subset that the table states. Then lowrank's 20
-best peaks are held to those of fft, over every `--check-step`th rotation. PowerFit needs a GPU.
+The slow sides (the peers, fft, pruned) are timed on a subset of the rotations. Then lowrank's 20
+best peaks are held to those of fft, over every `--check-step`th rotation. The peers need a GPU.
 """
 
 import argparse
@@ -15,10 +15,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import peers
 from benchmarking import Table, timed
 
 from jaxfit.jobs.candidates import Search, make_problem
-from jaxfit.maps.boxes import cut_box
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import point_density
 from jaxfit.maps.twins import blur
@@ -29,11 +29,13 @@ from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 from jaxfit.ops.rotation_sets import icosahedral_rotations
 from jaxfit.parallel import devices, runtime
 from jaxfit.search import engines
+from jaxfit.search.lowrank.clusters import members_for
 from jaxfit.settings import Settings
 
 CASES = {48: (5.9, 23.5), 96: (2.5, 10.0), 128: (2.8, 23.5), 256: (1.4, 20.0)}  # side: voxel, resolution
 PEER_ROTATIONS = {48: 30720, 96: 6144, 128: 3072, 256: 384}  # about half a second of PowerFit
 PEER_BATCHES = {48: (256, 1024), 96: (64, 256), 128: (32, 128), 256: (8, 32)}
+MOST_PYTME_ROTATIONS = 4096
 PEAKS, NOISE = 20, 0.02
 
 
@@ -48,27 +50,20 @@ def simulated_map(structure: Path, side: int) -> DensityMap:
     return DensityMap(values / values.max() + NOISE * noise / noise.std(), voxel, grid.origin_xyz)
 
 
-def powerfit_rate(density: DensityMap, search: Search, count: int) -> float:
-    """At the better of two batch sizes, on the same grid, template and rotations."""
-    import cupy
-    from powerfit_em.correlators.cuda import CUDABatchedCorrelator
-
-    shape, radius = density.values_zyx.shape, search.problem.radius
-    template, mask = (
-        np.roll(cut_box(c, np.zeros(3, int), shape), -radius, (0, 1, 2)) for c in search.problem.cubes
-    )
-    rotations = search.rotations[:: len(search.rotations) // count][:count].astype(np.float32)
-    rates = []
-    for batch_size in PEER_BATCHES[shape[0]]:
-        stream = cupy.cuda.Stream()
-        correlator = CUDABatchedCorrelator(
-            density.values_zyx, template, rotations, mask, stream, True, batch_size
-        )
-        correlator.scan()
-        rates.append(count / timed(correlator.scan)[0])
-        del correlator
-        cupy.get_default_memory_pool().free_all_blocks()
-    return max(rates)
+def peer_rates(density: DensityMap, search: Search, *, with_pytme: bool) -> dict[str, float]:
+    """On the same grid and template, and on evenly spread rotations of the same set."""
+    problem, values_zyx, side = search.problem, density.values_zyx, len(density.values_zyx)
+    rotations = search.rotations[:: max(1, len(search.rotations) // PEER_ROTATIONS[side])]
+    small, large = PEER_BATCHES[side]
+    box_zyx = peers.trimmed(problem)
+    rates = {
+        "powerfit_per_s": peers.powerfit_rate(values_zyx, problem, rotations, (small, large)),
+        "trimmed_share": box_zyx.size / values_zyx.size,
+        "powerfit_trimmed_per_s": peers.powerfit_rate(box_zyx, problem, rotations, (large, 2 * large)),
+    }
+    if with_pytme:
+        rates["pytme_per_s"] = peers.pytme_rate(values_zyx, problem, rotations[:MOST_PYTME_ROTATIONS])
+    return rates
 
 
 def peak_differences(found: Search, reference: Search) -> dict[str, float]:
@@ -93,7 +88,12 @@ def operations(search: Search) -> float:
     problem, count, details = search.problem, len(search.rotations), search.winners.details
     if search.engine != "lowrank":
         return engines.ENGINES[search.engine].operations(problem, count)
-    return 2 * count * problem.position_count * (details["kernel_rank"] + 2 * details["weights_rank"])
+    return (
+        2
+        * count
+        * problem.position_count
+        * (details["kernel_rank"] + 2 * details["weights_rank"] / members_for(count))
+    )
 
 
 def run_case(args: argparse.Namespace, side: int, table: Table, ceiling: float) -> None:
@@ -108,17 +108,18 @@ def run_case(args: argparse.Namespace, side: int, table: Table, ceiling: float) 
 
     every, peer = icosahedral_rotations(args.angle), None
     few = every[:: 1 + len(every) // (PEER_ROTATIONS[side] if devices.on_gpu() else 512)]
-    for engine, rotations in (("lowrank", every), ("pruned", few), ("fft", few)):
+    for engine in args.engines:
+        rotations = every if engine == "lowrank" else few
         cold, _ = timed(partial(search, engine, rotations))
-        warm, found = timed(partial(search, engine, rotations), 3 if engine == "lowrank" else 1)
+        warm, found = timed(partial(search, engine, rotations), 5 if engine == "lowrank" else 1)
         row = {"side": side, "voxel": voxel, "resolution": resolution, "engine": engine}
         row |= {"rotations": len(rotations), "positions": found.problem.position_count}
         row |= {"template_side": len(found.problem.cubes[0]), "cold_s": cold, "warm_s": warm}
         row |= {"per_s": len(rotations) / warm, "ceiling_per_s": ceiling}
         row |= {"over_floor": warm / (operations(found) / ceiling)}
         if devices.on_gpu():
-            peer = peer or powerfit_rate(density, found, min(len(rotations), PEER_ROTATIONS[side]))
-            row |= {"powerfit_per_s": peer, "ratio": row["per_s"] / peer}
+            peer = peer or peer_rates(density, found, with_pytme=not args.no_pytme)
+            row |= peer | {"ratio": row["per_s"] / peer["powerfit_per_s"]}
         if engine == "lowrank" and args.check_step:
             checked = every[:: args.check_step]
             row |= {"checked_rotations": len(checked)}
@@ -133,6 +134,8 @@ def main() -> None:
     parser.add_argument("--sides", type=int, nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--angle", type=float, default=5.0, help="5 gives 92,160 rotations")
     parser.add_argument("--check-step", type=int, default=1, help="0 leaves out the check of peaks")
+    parser.add_argument("--engines", nargs="+", choices=engines.ENGINES, default=list(engines.ENGINES))
+    parser.add_argument("--no-pytme", action="store_true", help="leave pyTME out")
     args = parser.parse_args()
     runtime.configure()
     table, ceiling = Table(args.output), matrix_product_rate()
