@@ -6,6 +6,7 @@ Here a worker is a new interpreter that imports only what it is sent. It sees no
 ends when its connection closes, so it cannot outlive even a parent that is killed.
 """
 
+import gc
 import os
 import pickle
 import socket
@@ -16,6 +17,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
+
+from jaxfit.parallel import runtime
 
 Result = TypeVar("Result")
 
@@ -90,6 +93,8 @@ class Workers:
 
 def _serve() -> None:
     """A worker's whole life. Any error ends it, also that of a closed connection."""
+    runtime.reuse_memory()
+    gc.freeze()  # what was imported is no garbage, and need not be searched again and again
     connection = socket.socket(fileno=sys.stdin.fileno())
     connection.setblocking(True)
     while True:

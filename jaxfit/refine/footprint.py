@@ -33,13 +33,14 @@ def make_footprint(template: Template, count: int) -> Footprint:
     if len(voxels) > count:
         voxels, mask = voxels[spread_by_weight(mask, count)], np.ones(count, mask.dtype)
     samples = values.ravel()[voxels]
-    points_xyz = template.density.to_xyz(np.stack(np.unravel_index(voxels, values.shape), axis=1))
+    index_xyz = np.array(np.unravel_index(voxels, values.shape)[::-1])
+    points_xyz = np.reshape(template.density.origin_xyz, (3, 1)) + template.density.voxel_size * index_xyz
 
-    strides_xyz = np.array([1, values.shape[2], values.shape[1] * values.shape[2]])
-    ahead, behind = (values.take(voxels[:, None] + sign * strides_xyz, mode="clip") for sign in (1, -1))
+    strides_xyz = np.array([[1], [values.shape[2]], [values.shape[1] * values.shape[2]]])
+    ahead, behind = (values.take(voxels + sign * strides_xyz, mode="clip") for sign in (1, -1))
     slopes_xyz = (ahead - behind) / (2 * template.density.voxel_size)
     whitening = _whitening(points_xyz, samples, slopes_xyz, mask / mask.sum())
-    padded = (pad_to(x.astype(values.dtype), count, axis=x.ndim - 1) for x in (points_xyz.T, samples, mask))
+    padded = (pad_to(x.astype(values.dtype), count, axis=x.ndim - 1) for x in (points_xyz, samples, mask))
     return Footprint._make((*padded, np.ascontiguousarray(whitening, values.dtype)))
 
 
@@ -51,9 +52,9 @@ def _whitening(
     Near a perfect fit H depends on the template S alone, as in Lucas–Kanade. A small motion changes S at
     the point p by J = (p × ∇S, ∇S), and H = Σ w J Jᵀ / var(S).
     """
-    jacobian = np.concatenate([np.cross(points_xyz, slopes_xyz), slopes_xyz], axis=1)
-    curvature = (jacobian.T * weights) @ jacobian / max(weights @ (samples - weights @ samples) ** 2, 1e-12)
-    lever_sq = weights @ (points_xyz**2).sum(1) / 3  # converts a shift's curvature to a turn's
+    jacobian = np.concatenate([np.cross(points_xyz, slopes_xyz, axis=0), slopes_xyz])
+    curvature = (jacobian * weights) @ jacobian.T / max(weights @ (samples - weights @ samples) ** 2, 1e-12)
+    lever_sq = weights @ (points_xyz**2).sum(0) / 3  # converts a shift's curvature to a turn's
     floor = LEAST_CURVATURE * np.trace(curvature[3:, 3:]) / 3 * np.repeat([lever_sq, 1], 3)
     return np.linalg.inv(np.linalg.cholesky(curvature + np.diag(floor + 1e-9))).T
 

@@ -28,10 +28,11 @@ from jaxfit.ops.sampling import sample_with_slopes
 from jaxfit.ops.scores import kernel_and_weights, ncc
 from jaxfit.ops.sizes import pad_to
 from jaxfit.ops.turns import apply_matrix
-from jaxfit.refine.footprint import Footprint
+from jaxfit.refine.footprint import FINE_POINTS, Footprint
 from jaxfit.refine.packed_map import PackedMap, stacked
 
 CHUNK = 2048  # points that are read at a time, so that the work stays in a CPU's cache
+STACKED_POINTS = (CHUNK, FINE_POINTS // 2, FINE_POINTS)  # a domain's footprint seldom needs the last
 
 _SQUARE_RULE = np.array([1, 1, 2], np.int8)  # d(T²) = 2T dT
 _product = partial(jnp.matmul, precision="highest")
@@ -60,8 +61,10 @@ def make_taps(footprint: Footprint, *, normalised: bool) -> Taps:
     return Taps(footprint.points_xyz, kernel, weights, np.int32(chunks)).resized(chunks * CHUNK)
 
 
-def stack_taps(each: Sequence[Taps], points: int) -> Taps:
-    """With a leading axis on every field."""
+def stack_taps(each: Sequence[Taps]) -> Taps:
+    """With a leading axis on every field, and padded to one of few sizes."""
+    longest = max(len(taps.kernel) for taps in each)
+    points = next(size for size in STACKED_POINTS if size >= longest)
     return stacked([taps.resized(points) for taps in each])
 
 

@@ -46,7 +46,7 @@ def test_refinement_is_that_of_each_body_alone(as_on_gpu, monkeypatch):
     alone = [ladder.descend(of_body(poses, n), effort) for n, ladder in enumerate(ladders)]
 
     footprints = [ladder.footprint(planted.RESOLUTION, effort.points) for ladder in ladders]
-    taps = stack_taps([make_taps(one, normalised=True) for one in footprints], effort.points)
+    taps = stack_taps([make_taps(one, normalised=True) for one in footprints])
     assert taps.chunks.tolist() == [2, 1]
     density, whitenings = (
         packed_rung(target, planted.RESOLUTION, settings),

@@ -1,7 +1,7 @@
 """The first pass over a batch of bodies: a rough search, whose best poses are refined to an exact score."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -9,21 +9,21 @@ import numpy as np
 
 from jaxfit.jobs.candidates import SAME_POSE
 from jaxfit.jobs.results import Solution
-from jaxfit.jobs.screening.sketch import ROUGH_POINTS, Probe, Sketch, make_sketcher
+from jaxfit.jobs.screening.sketch import Probe, Sketch, make_sketcher
 from jaxfit.jobs.verdict import in_density
 from jaxfit.maps.target import Target
+from jaxfit.models.body import make_body
 from jaxfit.models.poses import Poses
+from jaxfit.parallel import cores
 from jaxfit.refine import many_bodies
-from jaxfit.refine.footprint import FINE_POINTS
 from jaxfit.refine.fused import stack_taps
-from jaxfit.refine.independent import Effort
 from jaxfit.refine.rungs import ladder, packed_rung
 from jaxfit.search import rough
 from jaxfit.settings import Settings
 
 # A few steps already show which poses are on a true peak, so only those few are taken to its top.
-CANDIDATES, CONTENDERS, FINALISTS = 128, 16, 4
-GLIMPSE, CLIMB, POLISH = Effort(ROUGH_POINTS, 3), Effort(ROUGH_POINTS, 10), Effort(FINE_POINTS, 2)
+FOUND, CANDIDATES, CONTENDERS, FINALISTS = 256, 128, 16, 4
+GLIMPSE_STEPS, CLIMB_STEPS, POLISH_STEPS = 3, 10, 2
 CANDIDATES_APART = 0.75  # RMSD, in resolution lengths
 
 
@@ -53,6 +53,26 @@ class FirstPass:
 
         return list(map(solution, sketches, own, inside_each))
 
+    def warm_up(self) -> None:
+        """Run each program once on a made-up domain. Side by side they compile, or load, far sooner."""
+        body = make_body(np.random.default_rng(0).normal(0, 10, (1500, 3)), np.full(1500, 14.0))
+        sketch, rung = self.sketcher(body), self._target.resolution
+        lattice = self._lattice(sketch.resolution)
+        packed_rung(self._target, rung, self._settings)  # once, and not in each thread
+
+        def poses(count: int) -> Poses:
+            return Poses(*(field[None] for field in body.input_pose().take([0] * count)))
+
+        calls: list[Callable[[], Poses]] = [
+            partial(rough.best_poses, lattice, sketch.cubes[None], FOUND),
+            partial(many_bodies.distinct, [body], poses(FOUND), np.ones(1), 1),
+            partial(many_bodies.distinct, [body], poses(CANDIDATES), np.ones(1), 1),
+            partial(self._refined, poses(CANDIDATES), rung, sketch.rough_probes[-1:], 0),
+            partial(self._refined, poses(CONTENDERS), rung, sketch.rough_probes[-1:], 0),
+            partial(self._refined, poses(FINALISTS), rung, [sketch.fine_probe], 0),
+        ]
+        cores.each(lambda call: call(), calls)
+
     def _best_poses(self, sketches: Sequence[Sketch]) -> Poses:
         resolution, bodies = sketches[0].resolution, [one.body for one in sketches]
         rungs = ladder(resolution, self._target.resolution)
@@ -60,17 +80,16 @@ class FirstPass:
         probes = list(zip(*(one.rough_probes for one in sketches), strict=True))
 
         cubes = np.stack([one.cubes for one in sketches])
-        poses = rough.best_poses(self._lattice(resolution), cubes, 2 * CANDIDATES)
+        poses = rough.best_poses(self._lattice(resolution), cubes, FOUND)
         poses = many_bodies.distinct(bodies, poses, CANDIDATES_APART * reaches, CANDIDATES)
-        poses = self._refined(poses, rungs[0], probes[0], GLIMPSE)
+        poses = self._refined(poses, rungs[0], probes[0], GLIMPSE_STEPS)
         poses = many_bodies.distinct(bodies, poses, SAME_POSE * reaches, CONTENDERS)
         for rung, at_rung in zip(rungs, probes, strict=True):
-            poses = self._refined(poses, rung, at_rung, CLIMB)
+            poses = self._refined(poses, rung, at_rung, CLIMB_STEPS)
         finalists, fine = many_bodies.best(poses, FINALISTS), [one.fine_probe for one in sketches]
-        return many_bodies.best(self._refined(finalists, rungs[-1], fine, POLISH), 1)
+        return many_bodies.best(self._refined(finalists, rungs[-1], fine, POLISH_STEPS), 1)
 
-    def _refined(self, poses: Poses, resolution: float, probes: Sequence[Probe], effort: Effort) -> Poses:
+    def _refined(self, poses: Poses, resolution: float, probes: Sequence[Probe], steps: int) -> Poses:
         density = packed_rung(self._target, resolution, self._settings)
         taps, whitenings = zip(*probes, strict=True)
-        stacked = stack_taps(taps, effort.points), np.stack(whitenings)
-        return many_bodies.refine(density, *stacked, poses, effort.steps)
+        return many_bodies.refine(density, stack_taps(taps), np.stack(whitenings), poses, steps)

@@ -1,8 +1,11 @@
 """The two ways to measure a library's body in a map: the first pass, and the full fit."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -38,6 +41,14 @@ class Screener:
         self._first = FirstPass(target, whole, settings)
         self.sketcher = self._first.sketcher
 
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Make the first pass ready in the background, while the first files are read."""
+        with blas.one_thread(), ThreadPoolExecutor(1) as background:
+            if _threads(BATCH_THREADS) > 1:
+                background.submit(self._first.warm_up)  # any error will come again, from a real batch
+            yield
+
     def first_pass(self, named: Iterable[tuple[str, Sketch]]) -> Iterator[dict[str, Screened]]:
         """Batch by batch, the best pose that a rough search leads to, with its exact score."""
         with blas.one_thread():
@@ -54,14 +65,13 @@ class Screener:
         self._saved.offer()
 
     def _passed(self, batch: Batch) -> dict[str, Screened]:
-        saved = {
-            name: self._saved.get(one.digest, one.body, fully_fitted=False) for name, one in batch.items()
-        }
-        found = {name: row for name, row in saved.items() if row}
+        saved = partial(self._saved.get, fully_fitted=False)
+        found = {name: row for name, one in batch.items() if (row := saved(one.digest, one.body))}
         if new := {name: one for name, one in batch.items() if name not in found}:
-            for name, solution in zip(new, self._first.best_fits(list(new.values())), strict=True):
-                found[name] = self._screened(new[name].body, [solution], 0.0, fully_fitted=False)
-                self._saved.put(new[name].digest, found[name])
+            fits = self._first.best_fits(list(new.values()))
+            for (name, sketch), best in zip(new.items(), fits, strict=True):
+                found[name] = self._screened(sketch.body, best, 0.0, np.zeros((0, 3)), fully_fitted=False)
+                self._saved.put(sketch.digest, found[name])
         return {name: found[name] for name in batch}
 
     def _fitted(self, body: Body, first: Screened | None) -> Screened | str:
@@ -74,20 +84,18 @@ class Screener:
             fit = fit_body(self.target, body, self.settings, effort=effort, seeds=seed)
         except (InputError, MemoryError) as error:
             return str(error) or "out of memory"
-        significance = float(fit.evidence.significances[0])
-        found = self._screened(body, fit.solutions(self.whole), significance, fully_fitted=True)
+        (best,), significance = fit.solutions(self.whole, [0]), float(fit.evidence.significances[0])
+        sites_xyz = fit.poses.centres_xyz[np.array(fit.evidence.verdicts()) != "unreliable"]
+        found = self._screened(body, best, significance, sites_xyz, fully_fitted=True)
         self._saved.put(digest, found)
         return found
 
     def _screened(
-        self, body: Body, solutions: Sequence[Solution], significance: float, *, fully_fitted: bool
+        self, body: Body, best: Solution, significance: float, sites_xyz: np.ndarray, *, fully_fitted: bool
     ) -> Screened:
-        sites_xyz = np.reshape(
-            [one.position_xyz for one in solutions if one.verdict != "unreliable"], (-1, 3)
-        )
-        merit = merit_of(solutions[0], body, self.target.resolution)
         size = float(body.masses.sum()), body.gyration_radius
-        return Screened(merit, significance, *size, solutions[0], sites_xyz, fully_fitted)
+        merit = merit_of(best, body, self.target.resolution)
+        return Screened(merit, significance, *size, best, sites_xyz, fully_fitted)
 
 
 def batches(named: Iterable[tuple[str, Sketch]]) -> Iterator[Batch]:
