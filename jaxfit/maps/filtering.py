@@ -134,8 +134,10 @@ class Filtering:
 
     def is_quicker_in_parts(self, corners_xyz: np.ndarray) -> bool:
         """For boxes between low and high corners, shape (boxes, 2, 3). Sizes alone decide."""
+        if not (self.has_terms and self.is_large):
+            return False
         voxels = sum(cropped(self.grid, corners).values_zyx.size for corners in corners_xyz)
-        return self.has_terms and self.is_large and PART_OVERHEAD * voxels < self.grid.values_zyx.size
+        return PART_OVERHEAD * voxels < self.grid.values_zyx.size
 
     def parts(self, corners_xyz: np.ndarray, *, on_any_scale: bool = False) -> list[DensityMap]:
         """For each pair of corners (boxes, 2, 3), a filtered map that can be interpolated between them.

@@ -1,8 +1,8 @@
 """Operations of `jaxfit.ops` for NumPy arrays that are used once, as in preparing a map.
 
-A fit meets dozens of shapes, each once or twice. Tracing the JAX function, and moving the array there and
-back, takes longer than NumPy takes to finish, so the twin runs the same formula in NumPy: for a large array,
-on all cores. That also makes the filtered map of a search the same in every run, which its saved state needs.
+A fit meets dozens of shapes, each once or twice. For most, tracing the JAX function takes longer than NumPy
+takes to finish, so the twin runs the same formula in NumPy. It filters even a large array itself, on all
+cores, because saved state is found by a digest of the search's map, which must not depend on a device.
 experiments/twins.py measures both ways, and tests/maps/test_twins.py holds the two together.
 """
 
