@@ -65,14 +65,15 @@ def cell_corners(
     xp: ModuleType, index_zyx: Any, masses: Any, voxel_size: Any, shape_zyx: Sequence[int]
 ) -> Corners:
     """For atoms at fractional indices (atoms, 3). An atom outside the volume gets no share anywhere."""
-    inside = ((index_zyx >= 0) & (index_zyx < np.subtract(shape_zyx, 1))).all(1)
-    index_zyx = xp.where(inside[:, None], index_zyx, 0)
-    first = index_zyx.astype(int)
-    above = (index_zyx - first).T
+    by_axis = index_zyx.T.copy()  # NumPy is slow along an axis of three
+    inside = ((by_axis >= 0) & (by_axis < np.subtract(shape_zyx, 1)[:, None])).all(0)
+    by_axis = xp.where(inside, by_axis, 0)
+    first = by_axis.astype(int)
+    above = by_axis - first
     z, y, x = xp.stack([1 - above, above], axis=1)
     shares = z[:, None, None] * y[:, None] * (x * (masses * inside) / voxel_size**3)
     steps = np.ravel_multi_index(tuple(np.indices((2, 2, 2))), shape_zyx).reshape(8, 1)
-    start = (first[:, 0] * shape_zyx[1] + first[:, 1]) * shape_zyx[2] + first[:, 2]
+    start = (first[0] * shape_zyx[1] + first[1]) * shape_zyx[2] + first[2]
     return Corners((start + steps).ravel(), shares.ravel())
 
 

@@ -20,7 +20,7 @@ def watershed_peaks(
     bordered[1:-1, 1:-1, 1:-1][problem.span_allowed_zyx] = scores
     summits = np.flatnonzero(scores >= over_neighbours(np.maximum, bordered)[problem.span_allowed_zyx])
     summits = summits[np.argsort(-scores[summits], kind="stable")]
-    return summits[keep_apart(problem.positions_zyx[:, summits].T, separation_voxels, count)]
+    return summits[keep_apart(problem.voxels_zyx(summits), separation_voxels, count)]
 
 
 def keep_apart(points: np.ndarray, distance: float, count: int) -> list[int]:

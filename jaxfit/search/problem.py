@@ -1,5 +1,6 @@
 """What every engine takes and what it returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -67,7 +68,7 @@ class Problem:
 
     @property
     def position_count(self) -> int:
-        return self.positions_zyx.shape[1]
+        return len(self.flat_positions)
 
     def box(self, values_zyx: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         """Out of an array on the filtered map's grid, a box that starts one radius before the span."""
@@ -77,6 +78,10 @@ class Problem:
     def _border(self) -> int:
         """Voxels of zeros round a flat map; of few sizes, so that many templates share one copy."""
         return round_up(max(self.radius, 16), per_octave=4)
+
+    @property
+    def _flat_shape(self) -> tuple[int, ...]:
+        return tuple(size + 2 * self._border for size in self.allowed_zyx.shape)
 
     def flat_maps(self, *, thinned: bool = False) -> list[jax.Array]:
         """The filtered map, or it and its square thinned, bordered and flat on the devices."""
@@ -89,17 +94,26 @@ class Problem:
 
         return devices.resident(self.filtered, ("flat", thinned, self._border), flatten)
 
-    def flat_offsets(self, offsets_zyx: np.ndarray) -> np.ndarray:
+    def flat_offsets(self, offsets_zyx: np.ndarray | Sequence[np.ndarray]) -> np.ndarray:
         """Offsets (3, ...) in voxels as offsets into `flat_maps`."""
-        _, rows, columns = np.add(self.allowed_zyx.shape, 2 * self._border)
-        return ((offsets_zyx[0] * rows + offsets_zyx[1]) * columns + offsets_zyx[2]).astype(np.int32)
+        _, rows, columns = self._flat_shape
+        return ((offsets_zyx[0] * rows + offsets_zyx[1]) * columns + offsets_zyx[2]).astype(
+            np.int32, copy=False
+        )
 
     @cached_property
     def flat_positions(self) -> np.ndarray:
-        return self.flat_offsets(self.positions_zyx + (self.span_zyx[0] + self._border)[:, None])
+        ranges = (
+            np.arange(first, last + 1, dtype=np.int32) for first, last in self.span_zyx.T + self._border
+        )
+        return self.flat_offsets(np.ix_(*ranges))[self.span_allowed_zyx]
+
+    def voxels_zyx(self, positions: np.ndarray) -> np.ndarray:
+        """Where some of the positions lie on the filtered map's grid, shape (n, 3)."""
+        return np.stack(np.unravel_index(self.flat_positions[positions], self._flat_shape), -1) - self._border
 
     def centres_xyz(self, positions: np.ndarray) -> np.ndarray:
-        return self.filtered.density.to_xyz(self.positions_zyx[:, positions].T + self.span_zyx[0])
+        return self.filtered.density.to_xyz(self.voxels_zyx(positions))
 
     def score_map(self, scores: np.ndarray) -> DensityMap:
         """Scores as a map that overlays the input; zero where the search did not go."""

@@ -147,7 +147,6 @@ def test_the_way_that_a_gpu_takes_gives_the_same_peak_and_true_scores(monkeypatc
     as_on_gpu = {name: getattr(devices, name) for name in dir(devices)} | {"on_gpu": lambda: True}
     for module in (lowrank, factors):
         monkeypatch.setattr(module, "devices", SimpleNamespace(**as_on_gpu))
-    monkeypatch.setattr(factors, "DEVICE_VOLUMES", 0)
     found = engines.search("lowrank", problem, rotations, replace(COARSE, batch_size=256))
     assert (found.details["kernel"], expected.details["kernel"]) == ("xla-float16", "xla-float32")
     same = found.rotation_indices == expected.rotation_indices

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.ops.sampling import take
-from jaxfit.ops.sizes import pad_to
+from jaxfit.ops.sizes import pad_to, round_up
 from jaxfit.parallel import devices
 from jaxfit.search.lowrank import octant
 from jaxfit.search.lowrank.basis import Bases, Basis
@@ -29,13 +29,19 @@ from jaxfit.search.lowrank.products import Coefficients, Features
 from jaxfit.search.lowrank.wigner import Turning, make_turning, turned_coefficients
 from jaxfit.search.problem import Problem
 
-# What the ranks and the octant's points are padded to on a GPU, in a search of few rotations or of many.
-SHARED_KERNEL_RANK, SHARED_WEIGHTS_RANK, SHARED_POINTS = 768, 128, 2048
-LEAST_GPU_RANK, LEAST_GPU_POINTS, LEAST_GPU_DEPTH = 64, 256, 16
+
+class _Sizes(NamedTuple):
+    kernel_rank: int
+    weights_rank: int
+    points: int  # of the octant
+
+
+# The least that a GPU pads to: in searches of few rotations, which all share their programs, and in others.
+SHARED_SIZES, LEAST_SIZES = _Sizes(768, 128, 2048), _Sizes(64, 64, 256)
+SHARED_SHELLS, SHARED_DEGREE, LEAST_GPU_DEPTH = 32, 24, 16
 RANK_MULTIPLE, POINTS_MULTIPLE = 32, 8  # few sizes, yet little padding
 SPARE_GPU_ROWS, SPARE_CPU_ROWS = 96, 8  # for a parity that holds more than its eighth; fewer for that reason
 COEFFICIENT_PARTS = 8  # the rotations are turned in this many parts, to bound the intermediates' memory
-DEVICE_VOLUMES = 2**22  # values, from which a GPU makes a table of volumes sooner than it could be sent one
 
 
 class Volumes(NamedTuple):
@@ -61,70 +67,69 @@ class Factors(NamedTuple):
 def make_factors(problem: Problem, bases: Bases, rotations: np.ndarray, dtype: str) -> Factors:
     """Tabulate the bases, with coefficients of type `dtype` for each of the rotations (n, 3, 3)."""
     offsets, clusters = octant.mirrored_offsets(problem), clusters_of(rotations)
-    is_brief = len(rotations) <= FEW_ROTATIONS
+    least = SHARED_SIZES if len(rotations) <= FEW_ROTATIONS else LEAST_SIZES
     point_count = devices.padded_size(
-        offsets.shape[1],
-        on_gpu_at_least=SHARED_POINTS if is_brief else LEAST_GPU_POINTS,
-        multiple=POINTS_MULTIPLE,
+        offsets.shape[1], on_gpu_at_least=least.points, multiple=POINTS_MULTIPLE
     )
-
-    def turning(basis: Basis, shared_rank: int) -> Turning:
-        least = shared_rank if is_brief else LEAST_GPU_RANK
-        return make_turning(
-            basis, devices.padded_size(basis.rank, on_gpu_at_least=least, multiple=RANK_MULTIPLE)
-        )
-
-    coefficients, shared_weights = devices.jitted(_coefficients, dtype=dtype)(
-        turning(bases.kernel, SHARED_KERNEL_RANK),
-        bases.weights and turning(bases.weights, SHARED_WEIGHTS_RANK),
-        clusters.rotations,
-    )
-    # The square of a bright map could overflow float16. The rounding of bfloat16 averages out over the ball.
-    table_dtype = "bfloat16" if dtype == "float16" else dtype
-    kernel = _tabulate(problem, bases.kernel, coefficients.kernel.shape[2], point_count, table_dtype)
-    weights = bases.weights and _tabulate(
-        problem, bases.weights, shared_weights.shape[1], point_count, table_dtype
-    )
+    ranked = [
+        (basis, devices.padded_size(basis.rank, on_gpu_at_least=rank, multiple=RANK_MULTIPLE))
+        for basis, rank in zip(bases, (least.kernel_rank, least.weights_rank), strict=True)
+        if basis
+    ]
+    turnings = [make_turning(basis, rank) for basis, rank in ranked]
+    coefficients, shared_weights = devices.jitted(_coefficients, dtype=dtype)(turnings, clusters.rotations)
+    volumes = _tabulate(problem, ranked, point_count, dtype)
 
     # An oversampled map is low-passed and read every few voxels. Squaring does not commute with that
     # filter, so the square then comes as a map of its own.
     thinned = problem.filtered.oversampling > 1
     flat_map, *squares = problem.flat_maps(thinned=thinned)
-    flat_square = squares[0] if thinned and weights else None
-    offsets = pad_to(offsets, point_count, axis=1)
     return Factors(
-        flat_map, flat_square, offsets, kernel, weights, coefficients, shared_weights, clusters.indices
+        flat_map=flat_map,
+        flat_square=squares[0] if thinned and bases.weights else None,
+        flat_offsets=pad_to(offsets, point_count, axis=1),
+        kernel=volumes[0],
+        weights=volumes[1] if bases.weights else None,
+        coefficients=coefficients,
+        shared_weights=shared_weights,
+        rotation_indices=clusters.indices,
     )
 
 
 def _coefficients(
-    kernel: Turning, weights: Turning | None, rotations: jax.Array, *, dtype: str
+    turnings: list[Turning], rotations: jax.Array, *, dtype: str
 ) -> tuple[Coefficients, jax.Array | None]:
     """For rotations (clusters, members, 3, 3); and those of the weights averaged over each cluster."""
 
-    def of_basis(turning: Turning) -> jax.Array:
-        parts = rotations.reshape(COEFFICIENT_PARTS, -1, 3, 3)
-        in_parts = jax.lax.map(lambda part: turned_coefficients(turning, part).astype(dtype), parts)
-        return in_parts.reshape(*rotations.shape[:2], -1)
+    def of_part(part: jax.Array) -> list[jax.Array]:
+        return [turned_coefficients(turning, part).astype(dtype) for turning in turnings]
 
-    if weights is None:
-        return Coefficients(of_basis(kernel), None), None
-    of_weights = of_basis(weights)
-    return Coefficients(of_basis(kernel), of_weights), of_weights.mean(1)
-
-
-def _tabulate(problem: Problem, basis: Basis, padded_rank: int, point_count: int, dtype: str) -> Volumes:
-    parities = octant.parities_of(basis)
-    layout = octant.sort_by_parity(basis, parities, _depth(parities, padded_rank))
-    layout = layout._replace(rows=pad_to(layout.rows, padded_rank))
-    tables = octant.tables(problem.radius, problem.filtered.oversampling, basis.table_degree, point_count)
-    if devices.on_gpu() and layout.harmonics.size * point_count >= DEVICE_VOLUMES:
-        on_devices = devices.resident(tables.angular, "octant", lambda: tables)
-        return Volumes(devices.jitted(octant.volumes, dtype=dtype)(layout, on_devices), layout.rows)
-    return Volumes(octant.volumes(layout, tables, dtype=dtype), layout.rows)
+    in_parts = jax.lax.map(of_part, rotations.reshape(COEFFICIENT_PARTS, -1, 3, 3))
+    kernel, *weights = (parts.reshape(*rotations.shape[:2], -1) for parts in in_parts)
+    if not weights:
+        return Coefficients(kernel, None), None
+    return Coefficients(kernel, weights[0]), weights[0].mean(1)
 
 
-def _depth(parities: np.ndarray, padded_rank: int) -> int:
+def _tabulate(
+    problem: Problem, ranked: list[tuple[Basis, int]], point_count: int, dtype: str
+) -> list[Volumes]:
+    """For bases with their padded ranks. A GPU makes their volumes sooner than it could be sent them."""
+    on_gpu, degree = devices.on_gpu(), max(basis.table_degree for basis, _ in ranked)
+    shell_count = round_up(max(ranked[0][0].profiles.shape[1], SHARED_SHELLS), per_octave=1)
+    layouts = [octant.sort_by_parity(basis, rank, _depth(basis, rank), shell_count) for basis, rank in ranked]
+    degree = max(degree, SHARED_DEGREE) if on_gpu else degree
+    tables = octant.tables(problem.radius, problem.filtered.oversampling, degree, shell_count, point_count)
+    if on_gpu:
+        # The square of a bright map could overflow float16. The rounding of bfloat16 averages out.
+        make = devices.jitted(octant.volumes, dtype="bfloat16" if dtype == "float16" else dtype)
+        volumes = make(layouts, devices.resident(tables.angular, "octant", lambda: tables))
+    else:
+        volumes = octant.volumes(layouts, tables, dtype=dtype)
+    return [Volumes(table, layout.rows) for table, layout in zip(volumes, layouts, strict=True)]
+
+
+def _depth(basis: Basis, padded_rank: int) -> int:
     """The number of rows that each parity gets in the table of volumes.
 
     A parity holds about an eighth of the volumes. An eighth of the padded rank with some rows to spare is
@@ -132,7 +137,7 @@ def _depth(parities: np.ndarray, padded_rank: int) -> int:
     """
     even_share = padded_rank // octant.PARITIES
     usual = even_share + (min(even_share, SPARE_GPU_ROWS) if devices.on_gpu() else SPARE_CPU_ROWS)
-    fullest = int(np.bincount(parities).max())
+    fullest = int(np.bincount(octant.parities_of(basis)).max())
     return max(usual, devices.padded_size(fullest, on_gpu_at_least=LEAST_GPU_DEPTH))
 
 

@@ -47,18 +47,21 @@ class Layout(NamedTuple):
 
     profiles: np.ndarray  # (parities, depth, shells)
     harmonics: np.ndarray  # (parities, depth), the index of each
-    rows: np.ndarray  # (rank,), where each volume went, counted through both axes
+    rows: np.ndarray  # (padded rank,), where each volume went, counted through both axes
 
 
-def sort_by_parity(basis: Basis, parities: np.ndarray, depth: int) -> Layout:
-    rows = np.empty(basis.rank, np.int32)
+def sort_by_parity(basis: Basis, padded_rank: int, depth: int, shell_count: int) -> Layout:
+    rows, parities = np.empty(basis.rank, np.int32), parities_of(basis)
     for parity in range(PARITIES):
         members = parities == parity
         rows[members] = parity * depth + np.arange(members.sum())
-    profiles = np.zeros((PARITIES * depth, basis.profiles.shape[1]), np.float32)
+    profiles = np.zeros((PARITIES * depth, shell_count), np.float32)
     indices = np.zeros(PARITIES * depth, np.int32)
-    profiles[rows], indices[rows] = basis.profiles, basis.degrees * (basis.degrees + 1) + basis.orders
-    return Layout(profiles.reshape(PARITIES, depth, -1), indices.reshape(PARITIES, depth), rows)
+    profiles[rows, : basis.profiles.shape[1]] = basis.profiles
+    indices[rows] = basis.degrees * (basis.degrees + 1) + basis.orders
+    return Layout(
+        profiles.reshape(PARITIES, depth, -1), indices.reshape(PARITIES, depth), pad_to(rows, padded_rank)
+    )
 
 
 class Tables(NamedTuple):
@@ -68,8 +71,8 @@ class Tables(NamedTuple):
     angular: Any  # (harmonics, points)
 
 
-@lru_cache(maxsize=8)
-def tables(radius: int, step: int, max_degree: int, point_count: int) -> Tables:
+@lru_cache(maxsize=16)
+def tables(radius: int, step: int, max_degree: int, shell_count: int, point_count: int) -> Tables:
     offsets_zyx, radii = ball_offsets(radius, step=step, octant=True), shell_radii(radius, step)
     radial = np.maximum(0, 1 - abs(np.linalg.norm(offsets_zyx, axis=0) - radii[:, None]) / radii[1])
     radial *= step**3 / 2.0 ** (offsets_zyx == 0).sum(0)  # a point on a mirror plane is read twice
@@ -81,12 +84,12 @@ def tables(radius: int, step: int, max_degree: int, point_count: int) -> Tables:
 
     cores.for_slabs(fill, len(points_xyz), len(angular))
     angular[1:, 0] = 0  # the first point is the centre, which has no direction
-    return Tables(pad_to(radial.astype(np.float32), point_count, axis=1), angular)
+    return Tables(pad_to(pad_to(radial.astype(np.float32), shell_count), point_count, axis=1), angular)
 
 
-def volumes(layout: Layout, tables: Tables, *, dtype: str) -> np.ndarray | jax.Array:
-    """Of shape (parities, depth, points), by NumPy or by JAX."""
-    return ((layout.profiles @ tables.radial) * tables.angular[layout.harmonics]).astype(dtype)
+def volumes(layouts: list[Layout], tables: Tables, *, dtype: str) -> list[np.ndarray | jax.Array]:
+    """Each of shape (parities, depth, points), by NumPy or by JAX."""
+    return [((one.profiles @ tables.radial) * tables.angular[one.harmonics]).astype(dtype) for one in layouts]
 
 
 def fold(mirrored: list[jax.Array]) -> jax.Array:

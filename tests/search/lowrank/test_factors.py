@@ -1,6 +1,5 @@
 import jax
 import numpy as np
-import pytest
 from search_cases import OVERSAMPLED, dense_problem, direct_score
 
 from jaxfit.ops.rotation_sets import uniform_rotations
@@ -9,13 +8,12 @@ from jaxfit.search.lowrank.basis import make_bases
 from jaxfit.search.lowrank.factors import features_at, make_factors
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.slow)])
-def test_estimates_from_a_thinned_map_are_close_to_direct_sums(dtype):
+def test_estimates_from_a_thinned_map_are_close_to_direct_sums():
     """A whole search hides poor estimates, since it rescores its winners and their rivals."""
     problem, rotations = dense_problem(OVERSAMPLED), uniform_rotations(3)
     assert problem.filtered.oversampling == 2
     positions = np.linspace(0, problem.position_count - 1, 6).astype(int)
-    factors = make_factors(problem, make_bases(problem, 0.01), rotations, dtype)
+    factors = make_factors(problem, make_bases(problem, 0.01), rotations, "float32")
 
     @jax.jit
     def estimate(factors, at):

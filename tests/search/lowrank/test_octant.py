@@ -23,9 +23,9 @@ def test_sums_over_the_folded_octant_equal_sums_over_the_ball():
 
     offsets, parities = octant.mirrored_offsets(problem), octant.parities_of(basis)
     assert set(parities) == set(range(8))
-    layout = octant.sort_by_parity(basis, parities, basis.rank)
-    tables = octant.tables(problem.radius, 1, basis.table_degree, offsets.shape[1])
-    table = octant.volumes(layout, tables, dtype="float32")
+    layout = octant.sort_by_parity(basis, basis.rank, basis.rank, len(radii) + 3)
+    tables = octant.tables(problem.radius, 1, basis.table_degree, len(radii) + 3, offsets.shape[1])
+    (table,) = octant.volumes([layout], tables, dtype="float32")
     folded = np.asarray(jax.jit(octant.fold)(list(flat_map[position + offsets])))
     features = (table @ folded[..., None]).ravel()[layout.rows]
     np.testing.assert_allclose(features, expected, atol=1e-5 * abs(expected).max())
