@@ -54,7 +54,7 @@ class Search:
 
 
 def make_problem(target: Target, body: Body, resolution: float, voxel: float, settings: Settings) -> Problem:
-    level = target.filtered(resolution, voxel, settings)
+    level = target.filtering(resolution, voxel, settings).searched
     template = make_template(body, resolution, voxel, settings)
     return Problem(level, template, target.allowed_zyx(body, level.density))
 

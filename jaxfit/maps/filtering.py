@@ -71,6 +71,10 @@ class Sample(NamedTuple):
     step: int
     inside_zyx: np.ndarray
 
+    @property
+    def envelope_voxels(self) -> int:
+        return int(self.inside_zyx.sum()) * self.step**3
+
     def of(self, values_zyx: np.ndarray) -> np.ndarray:
         return values_zyx[:: self.step, :: self.step, :: self.step][self.inside_zyx]
 
@@ -114,12 +118,22 @@ class Filtering:
 
     @cached_property
     def whole(self) -> FilteredMap:
-        step, inside_zyx = self.sample
-        return FilteredMap(self.compute(), self.resolution, int(inside_zyx.sum()) * step**3)
+        return FilteredMap(self.compute(), self.resolution, self.sample.envelope_voxels)
 
-    def compute(self) -> DensityMap:
+    @cached_property
+    def searched(self) -> FilteredMap:
+        """`whole`, rounded as in every release, since a search's saved state is filed under its digest."""
+        return FilteredMap(self.compute(in_bands=False), self.resolution, self.sample.envelope_voxels)
+
+    def compute(self, *, in_bands: bool = True) -> DensityMap:
         """The density of `whole`, for a caller that keeps it in another form."""
-        resampled = resample(self.source, self.voxel_size, sigma=self.sigma, box_zyx=self.box_zyx)
+        resampled = resample(
+            self.source,
+            self.voxel_size,
+            sigma=self.sigma,
+            box_zyx=self.box_zyx,
+            in_bands=in_bands,
+        )
         values = resampled.values_zyx.astype(self.dtype, copy=False)
         values = apply_filter(self.map_filter, values, self.voxel_size, self.resolution, self.solvent)
         return self._finished(replace(self.grid, values_zyx=values), _spread(self.sample.of(values)))

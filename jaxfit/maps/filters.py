@@ -24,7 +24,9 @@ def apply_filter(
     values_zyx = values_zyx - solvent
     if chosen is high_pass_filter:
         sigma_voxels = HIGH_PASS_SIGMA / voxel_size
-        return values_zyx - twins.resample(values_zyx, values_zyx.shape, 1.0, np.zeros(3), sigma_voxels)
+        return values_zyx - twins.resample(
+            values_zyx, values_zyx.shape, 1.0, np.zeros(3), sigma_voxels, in_bands=True
+        )
     if chosen is None:
         return values_zyx
     filtered = np.array(chosen(jnp.asarray(values_zyx), voxel_size, resolution), values_zyx.dtype)
@@ -34,7 +36,12 @@ def apply_filter(
 
 
 def resample(
-    density: DensityMap, voxel_size: float, *, sigma: float = 0.0, box_zyx: np.ndarray | None = None
+    density: DensityMap,
+    voxel_size: float,
+    *,
+    sigma: float = 0.0,
+    box_zyx: np.ndarray | None = None,
+    in_bands: bool = False,
 ) -> DensityMap:
     """The map on a new grid, blurred by `sigma` Å and cut to a box of first and last voxel indices."""
     axes = resampled_axes(density, voxel_size, sigma, box_zyx)
@@ -47,6 +54,7 @@ def resample(
             axes.step,
             axes.first_zyx,
             sigma / density.voxel_size,
+            in_bands=in_bands,
         )
     return DensityMap(values, voxel_size, tuple(density.to_xyz(axes.first_zyx)))
 
@@ -92,7 +100,7 @@ def low_passed(values_zyx: np.ndarray, step_voxels: int) -> np.ndarray:
     """On the same grid, but fit to be read every `step_voxels`. The way is through the few terms it keeps."""
     factors = [twins.resampling_factors(size, np.arange(size), step_voxels) for size in values_zyx.shape]
     analyses, syntheses = zip(*factors, strict=True)
-    return twins.transform_axes(twins.transform_axes(values_zyx, analyses), syntheses)
+    return twins.transform_axes(twins.transform_axes(values_zyx, analyses, 0.0), syntheses, 0.0)
 
 
 def radial_power(values_zyx: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ experiments/twins.py measures both ways, and tests/maps/test_twins.py holds the 
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 
 import jax
@@ -21,6 +22,7 @@ from jaxfit.parallel import blas, cores, devices, internals
 
 JAX_FROM_POINTS = 128**3  # to interpolate at so many is the one thing that JAX does sooner
 BANDED_VOXELS = 2**20  # from which threads and skipping the zeros of a matrix repay their set-up
+THREADED_VOXELS = 2**23  # from which several BLAS threads repay their start
 # The Laplacian works on tiles whose partial sums stay in the cache, and whose borders add little.
 TILE_VOXELS, TILE_PLANES = 2**17, 8
 ROUNDING = 8  # units in the last place, by which a long sum errs anyway
@@ -55,13 +57,17 @@ def resample(
     step_voxels: float,
     first_zyx: np.ndarray,
     sigma_voxels: float = 0.0,
+    *,
+    in_bands: bool = False,
 ) -> np.ndarray:
-    """`ops.resample`."""
+    """`ops.resample`. `in_bands` is quicker for a large array: see `transform_axes`."""
     matrices = [
         resampling_matrix(size, first + step_voxels * np.arange(count), step_voxels, sigma_voxels)
         for size, first, count in zip(values_zyx.shape, first_zyx, shape_zyx, strict=True)
     ]
-    return transform_axes(values_zyx, matrices, ROUNDING * np.finfo(values_zyx.dtype).eps)
+    return transform_axes(
+        values_zyx, matrices, ROUNDING * np.finfo(values_zyx.dtype).eps if in_bands else None
+    )
 
 
 def resampling_matrix(
@@ -147,10 +153,16 @@ def spectrum(values_zyx: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
 
 
 def transform_axes(
-    values_zyx: np.ndarray, matrices: Sequence[np.ndarray], negligible: float = 0.0
+    values_zyx: np.ndarray, matrices: Sequence[np.ndarray], negligible: float | None = None
 ) -> np.ndarray:
-    """`ops.filters.transform_axes`. It may leave out entries below `negligible` times a matrix's largest."""
-    with blas.one_thread():
-        if max(values_zyx.size, math.prod(map(len, matrices))) < BANDED_VOXELS:
-            return filters.transform_axes(values_zyx, matrices)
-        return banded.transform_axes(values_zyx, matrices, negligible)
+    """`ops.filters.transform_axes`.
+
+    With `negligible`, it may leave out the entries below that share of a matrix's largest, and sum in
+    another order. Nothing that leads to the map of a search may do so: its saved state is filed under a
+    digest of that map, which must round as in every release.
+    """
+    if negligible is not None and max(values_zyx.size, math.prod(map(len, matrices))) >= BANDED_VOXELS:
+        with blas.one_thread():
+            return banded.transform_axes(values_zyx, matrices, negligible)
+    with blas.one_thread() if values_zyx.size < THREADED_VOXELS else nullcontext():
+        return filters.transform_axes(values_zyx, matrices)

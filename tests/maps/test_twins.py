@@ -43,7 +43,7 @@ def test_many_points_go_to_jax_and_get_the_same(monkeypatch):
     np.testing.assert_allclose(by_jax, by_numpy, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["blur", "resample"])
+@pytest.mark.parametrize("name", ["resample"])
 @pytest.mark.parametrize("order", [1, -1])
 def test_bands_and_threads_change_nothing(name, order, monkeypatch):
     values, arguments = rng.normal(size=(30, 32, 34)).astype(np.float32)[1:, 2:, ::order], ARGUMENTS[name][1:]
@@ -51,7 +51,8 @@ def test_bands_and_threads_change_nothing(name, order, monkeypatch):
     monkeypatch.setattr(twins, "BANDED_VOXELS", 1)
     monkeypatch.setattr(banded, "BLOCK_ROWS", 3)
     monkeypatch.setattr(cores, "SLAB_VOXELS", 2000)
-    np.testing.assert_allclose(getattr(twins, name)(values, *arguments), plain, atol=2e-6)
+    options = {"in_bands": True} if name == "resample" else {}
+    np.testing.assert_allclose(getattr(twins, name)(values, *arguments, **options), plain, atol=2e-6)
 
 
 def test_the_spectrum_is_numpys(monkeypatch):
