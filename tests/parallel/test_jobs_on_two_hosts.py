@@ -1,4 +1,4 @@
-"""Building and sampling by two real processes on loopback."""
+"""Building, sampling and screening by two real processes on loopback."""
 
 import os
 import socket
@@ -13,6 +13,7 @@ import planted
 import pytest
 
 import jaxfit
+from jaxfit.models.writing import write_model
 
 HANG_SECONDS = 600  # only a hang takes this long
 
@@ -66,3 +67,14 @@ def test_two_processes_sample_what_one_does(tmp_path):
     alone = jaxfit.assemble(map_path, models, linked.RESOLUTION, crosslinks=table)
     for body, solution in zip(alone.bodies, together, strict=True):
         assert planted.rmsd(*(one.move(body.model.positions_xyz) for one in (body.solution, solution))) < 1
+
+
+@pytest.mark.processes
+def test_two_processes_share_the_first_pass_of_a_screen(tmp_path):
+    jaxfit.write_map(planted.density(), map_path := tmp_path / "map.mrc")
+    (library := tmp_path / "library").mkdir()
+    for seed in range(25):
+        write_model(planted.model(seed), library / f"{seed}.pdb")
+    run_on_two_hosts(tmp_path, "screen", map_path, planted.RESOLUTION, library, "-n", 1, "--candidates", 32)
+    record, rows, _ = jaxfit.read_result(tmp_path / "0/out")
+    assert (record["sites"], len(rows), rows[-1]["pass"]) == ([["0.pdb"]], 25, "first")
