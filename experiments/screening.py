@@ -150,7 +150,8 @@ def ranks(data: Path, scratch: Path, table: Table, *, distinct: bool) -> None:
 
 def run_command(words: list[str], package: Path, cache: Path) -> float:
     """Run jaxfit from a folder, and return the most memory that one of its processes held, in GB."""
-    environment = os.environ | {"PYTHONPATH": str(package), "JAXFIT_CACHE_DIR": str(cache)}
+    folders = os.pathsep.join(filter(None, [str(package), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": folders, "JAXFIT_CACHE_DIR": str(cache)}
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     process = subprocess.Popen([sys.executable, "-P", "-m", "jaxfit", *words], env=environment, **quiet)
     _, status, usage = os.wait4(process.pid, 0)
