@@ -15,6 +15,7 @@ from jaxfit.settings import Settings
 # As `engines.cost` counts. The first is for all finer searches together: under ten seconds on two cores.
 FOR_FINER_SEARCHES = 1.5e12
 FOR_THE_OTHER_HAND = 3e11  # most hands are right, and a right model stands out even at the longest steps
+MORE_CANDIDATES = 4  # times as many: between long steps, a true pose ranks in the hundreds and not first
 
 
 def plan_within(

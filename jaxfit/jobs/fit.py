@@ -1,13 +1,13 @@
 """Fit one body into one map: search, refine, rank."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxfit.jobs.allowance import FOR_FINER_SEARCHES, FOR_THE_OTHER_HAND, plan_within
+from jaxfit.jobs.allowance import FOR_FINER_SEARCHES, FOR_THE_OTHER_HAND, MORE_CANDIDATES, plan_within
 from jaxfit.jobs.candidates import Search, refine_candidates, run_search
 from jaxfit.jobs.copies import with_copies
 from jaxfit.jobs.plan import LONGER_STEPS, Plan, make_plan
@@ -147,10 +147,13 @@ def fit_other_hand(mirrored: Target, body: Body, settings: Settings, monitor: Mo
 
 def _settle(first: Fit, settings: Settings, monitor: Monitor) -> Fit:
     """Finer searches as far as the allowance goes, and then the copies that those may have missed."""
-    found = _look_closer(first, settings, monitor, allowance=FOR_FINER_SEARCHES)
+    target, body = first.target, first.search.body
+    wider = replace(settings, candidates=MORE_CANDIDATES * settings.candidates)
+    found = _look_closer(first, wider, monitor, allowance=FOR_FINER_SEARCHES)
+    if found is first and not first.stands_out and first.plan.resolution > target.resolution:
+        found = _refined(target, first.plan, first.search, wider, monitor)
     if not found.stands_out or settings.solutions == 1:
         return found
-    target, body = found.target, found.search.body
     with jax.enable_x64(settings.precision == "double"):
         finalists = with_copies(target, body, found.finalists, settings, monitor)
     return _judged(target, found.plan, found.search, finalists, found.background, settings, monitor)
@@ -184,8 +187,19 @@ def _fit_with(
 ) -> Fit:
     with jax.enable_x64(settings.precision == "double"):
         search = run_search(target, body, plan, settings, monitor)
-        with monitor.stage("refine"):
-            poses, background = refine_candidates(target, search, plan, settings, monitor, seeds)
+    return _refined(target, plan, search, settings, monitor, seeds)
+
+
+def _refined(
+    target: Target,
+    plan: Plan,
+    search: Search,
+    settings: Settings,
+    monitor: Monitor,
+    seeds: Poses | None = None,
+) -> Fit:
+    with jax.enable_x64(settings.precision == "double"), monitor.stage("refine"):
+        poses, background = refine_candidates(target, search, plan, settings, monitor, seeds)
     return _judged(target, plan, search, poses, background, settings, monitor)
 
 
