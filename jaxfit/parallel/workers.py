@@ -3,29 +3,32 @@
 `multiprocessing` does not serve. A fork is unsafe once JAX has threads, and its other methods run the
 caller's script again in every worker, which starts a second job unless that script guards against it.
 Here a worker is a new interpreter that imports only what it is sent. It sees no GPU and no Ctrl-C, and
-ends when its connection closes, so it cannot outlive even a parent that is killed.
+ends when its pipes close, so it cannot outlive even a parent that is killed.
 """
 
 import gc
 import os
 import pickle
-import socket
-import struct
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from jaxfit.parallel import runtime
 
 Result = TypeVar("Result")
 
-_LENGTH = struct.Struct("<Q")
+PIPE_BYTES = 1 << 20  # a message then passes at once; after each part, a thread waits for Python's lock
 _ONE_CORE = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} | dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
 )
+
+
+class _Connection(NamedTuple):
+    calls: IO[bytes]
+    replies: IO[bytes]
 
 
 def free_cores() -> int:
@@ -38,8 +41,8 @@ class Workers:
 
     def __init__(self, count: int, modules: Sequence[str]) -> None:
         self._processes: list[subprocess.Popen] = []
-        self._connections: list[socket.socket] = []
-        self._idle: SimpleQueue[socket.socket] = SimpleQueue()
+        self._connections: list[_Connection] = []
+        self._idle: SimpleQueue[_Connection] = SimpleQueue()
         self._closed = False
         with suppress(OSError):  # a limit on processes, or a Python that cannot be run: fewer will do
             for _ in range(count if sys.executable else 0):
@@ -55,9 +58,9 @@ class Workers:
         """
         connection = self._idle.get()
         try:
-            _send(connection, (function, arguments))
-            return _receive(connection)
-        except (OSError, EOFError):
+            _send(connection.calls, (function, arguments))
+            return pickle.load(connection.replies)
+        except (OSError, EOFError, pickle.UnpicklingError):
             if self._closed:
                 raise
         finally:
@@ -71,52 +74,43 @@ class Workers:
             process.kill()
         for process, connection in zip(self._processes, self._connections, strict=True):
             process.wait()
-            connection.close()
+            for pipe in connection:
+                with suppress(OSError):  # it may hold a call that nobody will read
+                    pipe.close()
 
     def _start(self, modules: Sequence[str]) -> None:
-        program = f"import {', '.join([*modules, __name__])}; {__name__}._serve()"
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env=os.environ | _ONE_CORE | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,
-            )
-        ours.setblocking(True)  # whatever default the program has set
-        self._connections.append(ours)
+        """The replies come by standard output, which is taken aside before any module can print."""
+        program = (
+            "import os; replies = os.dup(1); os.dup2(2, 1); "
+            f"import {', '.join([*modules, __name__])}; {__name__}._serve(replies)"
+        )
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", program],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            bufsize=PIPE_BYTES,
+            pipesize=PIPE_BYTES,
+            env=os.environ | _ONE_CORE | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,
+        )
+        assert process.stdin and process.stdout
         self._processes.append(process)
-        self._idle.put(ours)
+        self._connections.append(_Connection(process.stdin, process.stdout))
+        self._idle.put(self._connections[-1])
 
 
-def _serve() -> None:
-    """A worker's whole life. Any error ends it, also that of a closed connection."""
+def _serve(replies_descriptor: int) -> None:
+    """A worker's whole life. Any error ends it, also that of a closed pipe."""
     runtime.reuse_memory()
     gc.freeze()  # what was imported is no garbage, and need not be searched again and again
-    connection = socket.socket(fileno=sys.stdin.fileno())
-    connection.setblocking(True)
-    while True:
-        function, arguments = _receive(connection)
-        _send(connection, function(*arguments))
+    with os.fdopen(replies_descriptor, "wb") as replies:
+        while True:
+            function, arguments = pickle.load(sys.stdin.buffer)
+            _send(replies, function(*arguments))
 
 
-def _send(connection: socket.socket, message: object) -> None:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    connection.sendall(_LENGTH.pack(len(payload)) + payload)
-
-
-def _receive(connection: socket.socket) -> Any:
-    (length,) = _LENGTH.unpack(_read(connection, _LENGTH.size))
-    return pickle.loads(_read(connection, length))
-
-
-def _read(connection: socket.socket, count: int) -> bytes:
-    """In one call if no signal comes between. After each call, a thread must wait for Python's lock again."""
-    data = b""
-    while len(data) < count:
-        if not (more := connection.recv(count - len(data), socket.MSG_WAITALL)):
-            raise EOFError
-        data += more
-    return data
+def _send(pipe: IO[bytes], message: object) -> None:
+    """Nothing is written unless all of it pickles."""
+    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    pipe.flush()
