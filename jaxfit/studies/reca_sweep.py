@@ -1,6 +1,7 @@
 """The paper's Figure 3: the RMSD of a ring's best subunits against resolution, for each score."""
 
 from functools import lru_cache
+from threading import Lock
 
 from matplotlib.figure import Figure
 
@@ -20,16 +21,21 @@ def plan(options: Options, **noise_axes: list[float]) -> Study:
     broken_rmsd = options.number("broken_rmsd")
     ring = load_ring(options, resolutions)
 
-    @lru_cache(maxsize=1)  # the scores share a map
+    lock = Lock()
+
+    @lru_cache(maxsize=2)  # the scores share a map, and a thread may be one map behind
     def target(resolution: float, snr: float | None) -> Target:
         density = ring.density(resolution)
         return make_target(density if snr is None else with_noise(density, snr, options["seed"]), resolution)
 
     def measure(resolution_A: float, score: str, snr: float | None = None) -> list[Row]:
         settings = ring.settings(resolution_A, score=score)
-        return judged_rows(place_copies(target(resolution_A, snr), ring.copies, settings), broken_rmsd)
+        with lock:
+            prepared = target(resolution_A, snr)
+        return judged_rows(place_copies(prepared, ring.copies, settings), broken_rmsd)
 
-    return Study(grid(resolution_A=resolutions, **noise_axes, score=scores), measure, ring.label, ring.inputs)
+    points = grid(resolution_A=resolutions, **noise_axes, score=scores)
+    return Study(points, measure, ring.label, ring.inputs, side_by_side=True)
 
 
 def report(rows: list[Row], figure: Figure) -> list[Row]:

@@ -2,19 +2,26 @@
 
 import re
 import time
+from contextlib import closing
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+import jax
 import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.io.tables import write_csv
 from jaxfit.io.whole_files import write_atomically
 from jaxfit.parallel import devices, exchange
+from jaxfit.parallel.threads import in_order
+from jaxfit.parallel.workers import free_cores
 from jaxfit.studies.options import Options
 from jaxfit.studies.record import Record, make_identity
 from jaxfit.studies.study import Row, Study, digest, levels, say
+
+MOST_THREADS = 8  # more would only wait for the GPU and for Python's lock
+POINT_BYTES = 10 << 30  # of a GPU's memory for each thread: a batch, and the tables of a fine search
 
 
 def run_study(options: Options, folder: Path) -> None:
@@ -59,15 +66,27 @@ def _measure(study: Study, options: Options, record: Record) -> None:
     # The first process alone decides what is left to do: the others may not even see the folder.
     finished, chosen = exchange.gather(np.stack([np.isin(numbers, levels(rows, "point")), chosen]))[0]
     say(f"{record.name} on {study.label}: {finished.sum()} of {len(numbers)} points are already done")
-    for number in numbers[chosen & ~finished].tolist():
+
+    def measure(number: int) -> tuple[list[Row], str]:
         point, start = study.points[number - 1], time.perf_counter()
         rows = [{"point": number, "input": study.label, **point, **row} for row in study.measure(**point)]
-        if devices.is_first_process():
-            record.add(identity, rows)
         words = " ".join(f"{key}={value}" for key, value in point.items())
-        say(f"[{number}/{len(numbers)}] {words} ({time.perf_counter() - start:.1f} s)")
+        return rows, f"[{number}/{len(numbers)}] {words} ({time.perf_counter() - start:.1f} s)"
+
+    with closing(in_order(measure, numbers[chosen & ~finished].tolist(), _threads(study), ahead=2)) as points:
+        for rows, line in points:
+            if devices.is_first_process():
+                record.add(identity, rows)
+            say(line)
     if devices.is_first_process() and (left := len(numbers) - len(levels(record.rows(), "point"))):
         say(f"{left} points are still to be measured; the figure and the summary lack them")
+
+
+def _threads(study: Study) -> int:
+    """A GPU would stand idle while one point is prepared and its programs are compiled."""
+    if not (study.side_by_side and devices.on_gpu()) or jax.process_count() > 1:
+        return 1
+    return max(1, min(MOST_THREADS, free_cores(), devices.memory_bytes() // POINT_BYTES))
 
 
 def _chosen(span: str | None, numbers: np.ndarray) -> np.ndarray:

@@ -29,6 +29,7 @@ class Study:
     measure: Callable[..., Iterable[Row]]  # takes a point as keywords; every process calls it
     label: str  # what was measured: the CSV's `input` column and the figure's title
     inputs: dict[str, str] = field(default_factory=dict)  # beyond the config, what the results depend on
+    side_by_side: bool = False  # whether threads may measure several points at once, as nothing is timed
 
 
 def grid(**axes: Sequence[Any]) -> list[Row]:
