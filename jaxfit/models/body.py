@@ -79,7 +79,8 @@ def make_body(positions_xyz: np.ndarray, masses: np.ndarray) -> Body:
     centre = masses @ positions_xyz / masses.sum()
     centred = positions_xyz - centre
     axes = np.linalg.eigh((centred.T * masses) @ centred).eigenvectors
-    axes *= np.where(masses @ (centred @ axes) ** 3 < 0, -1, 1)
+    along = centred @ axes
+    axes *= np.where(masses @ (along * along * along) < 0, -1, 1)  # a power takes fifty times as long
     axes[:, 0] = np.cross(axes[:, 1], axes[:, 2])
     return Body(centred @ axes, masses, axes, centre)
 

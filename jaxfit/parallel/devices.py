@@ -16,7 +16,7 @@ MEMORY_SHARE = 0.25  # of what is free; XLA needs room of its own
 GPU_BATCH_BYTES = 4 << 30  # larger batches are no faster, and a small job should stay small
 CPU_BATCH_BYTES = 24 << 20  # a CPU is fastest while a batch stays in its cache
 
-_resident: dict[int, dict[Hashable, Any]] = {}  # by the id of each owner, since an array has no hash
+_kept: dict[int, dict[Hashable, Any]] = {}  # by the id of each owner, since an array has no hash
 
 
 def on_gpu() -> bool:
@@ -66,7 +66,7 @@ def share_of(count: int) -> int:
 def padded_size(size: float, *, on_gpu_at_least: int, multiple: int = 1) -> int:
     """What to pad an axis to. Padding is dear on a CPU; on a GPU, until work is large, compiling is."""
     if on_gpu():
-        size = round_up(max(size, on_gpu_at_least), per_octave=16 if size > 4 * on_gpu_at_least else 2)
+        size = round_up(max(size, on_gpu_at_least), per_octave=8 if size > 4 * on_gpu_at_least else 2)
     else:
         size = round_up(size)
     return -(-size // multiple) * multiple
@@ -74,18 +74,32 @@ def padded_size(size: float, *, on_gpu_at_least: int, multiple: int = 1) -> int:
 
 def replicate(tree: Any) -> Any:
     """Put arrays on every local device, once, for use as `shared` in many calls."""
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), ("devices",))
-    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+    everywhere = _on_each(tuple(jax.local_devices()))
+    leaves, structure = jax.tree.flatten(tree)
+    missing = [at for at, leaf in enumerate(leaves) if getattr(leaf, "sharding", None) != everywhere]
+    for at, leaf in zip(missing, jax.device_put([leaves[at] for at in missing], everywhere), strict=True):
+        leaves[at] = leaf
+    return jax.tree.unflatten(structure, leaves)
+
+
+@lru_cache(maxsize=1)
+def _on_each(devices: tuple[Any, ...]) -> jax.NamedSharding:
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("devices",)), jax.P())
+
+
+def kept(owner: object, key: Hashable, make: Callable[[], Any]) -> Any:
+    """`make()`, done once for each key and kept for as long as `owner` lives. It must not hold `owner`."""
+    if id(owner) not in _kept:
+        finalize(owner, _kept.pop, id(owner), None).atexit = False
+    made = _kept.setdefault(id(owner), {})
+    if key not in made:
+        made[key] = make()
+    return made[key]
 
 
 def resident(owner: object, key: Hashable, make: Callable[[], Any]) -> Any:
-    """`replicate(make())`, done once for each key and kept for as long as `owner` lives."""
-    if id(owner) not in _resident:
-        finalize(owner, _resident.pop, id(owner), None).atexit = False
-    kept = _resident.setdefault(id(owner), {})
-    if key not in kept:
-        kept[key] = replicate(make())
-    return kept[key]
+    """`replicate(make())`, kept in the same way."""
+    return kept(owner, key, lambda: replicate(make()))
 
 
 @lru_cache(maxsize=64)
@@ -97,7 +111,12 @@ def jitted(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 def compiler_options(*, keeps_barriers: bool = True) -> dict[str, Any]:
     if on_gpu():
         # Trying out kernels for each matrix product takes seconds, and saves milliseconds.
-        return {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+        # To merge two products that share a factor, XLA would copy their other factors side by side.
+        return {
+            "xla_gpu_autotune_level": 0,
+            "xla_gpu_enable_triton_gemm": False,
+            "xla_gpu_dot_merger_threshold_mb": 0,
+        }
     # Threaded FFTs deadlock once as many run as the pool has threads, which one device on two cores reaches.
     options: dict[str, Any] = {"xla_cpu_multi_thread_eigen": False}
     if keeps_barriers and jax.__version_info__ < (0, 12):

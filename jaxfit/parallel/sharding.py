@@ -62,7 +62,8 @@ def stream(
     def launch(first: int) -> Round:
         stop = min(first + len(own) * batch_size, count)
         dealt = deal(first, stop, len(own), batch_size)
-        return Round(stop, run(shared, jax.tree.map(lambda leaf: leaf[dealt.indices[own]], items)), dealt)
+        indices = dealt.indices[own]
+        return Round(stop, run(shared, jax.tree.map(lambda leaf: leaf.take(indices, axis=0), items)), dealt)
 
     # Shapes only: on hosts of different kinds, the same inputs can give floats that differ.
     work = count, [leaf.shape for leaf in jax.tree.leaves(shared)]

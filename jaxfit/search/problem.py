@@ -74,10 +74,14 @@ class Problem:
         """Out of an array on the filtered map's grid, a box that starts one radius before the span."""
         return cut_box(values_zyx, self.span_zyx[0] - self.radius, shape)
 
-    @property
+    @cached_property
     def _border(self) -> int:
-        """Voxels of zeros round a flat map; of few sizes, so that many templates share one copy."""
-        return round_up(max(self.radius, 16), per_octave=4)
+        """Voxels of zeros round a flat map; of few sizes, so that many templates share one copy.
+
+        It is no wider than the balls need, since sums are twice as fast while a map fits a GPU's cache.
+        """
+        margin = min(*self.span_zyx[0], *(self.allowed_zyx.shape - self.span_zyx[1] - 1))
+        return round_up(max(self.radius - margin, 16), per_octave=4)
 
     @property
     def _flat_shape(self) -> tuple[int, ...]:
@@ -89,7 +93,7 @@ class Problem:
         def flatten() -> list[np.ndarray]:
             maps = self.filtered.thinned if thinned else [self.filtered.density.values_zyx]
             flats = [np.pad(values, self._border).ravel() for values in maps]
-            size = round_up(max(flats[0].size, 2**21), per_octave=1)
+            size = round_up(max(flats[0].size, 2**21), per_octave=1 if flats[0].size < 2**23 else 2)
             return [pad_to(flat, size) for flat in flats]
 
         return devices.resident(self.filtered, ("flat", thinned, self._border), flatten)

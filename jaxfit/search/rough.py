@@ -9,8 +9,8 @@ is a matrix product, of positions p by points u and of points by rotations. Thre
 
 - Both p and u lie on a body-centred cubic lattice, which samples a blurred map with a quarter of the voxels.
   In a small region, p takes every voxel: a slender body may not be recognised from the nearest lattice point.
-- The half turns about x, y and z map that lattice onto itself. With the identity they are four turns g, which
-  compose as g·h = g xor h. Write each u as g·v, with v in one quarter of the ball. Then the sum for h·R is
+- The four turns g of half_turns.py map that lattice onto itself. Write each u as g·v, with v in one quarter
+  of the ball. Then the sum for h·R is
 
       Σ_v Σ_g K_R(h·g·v) T(p + g·v),
 
@@ -19,7 +19,6 @@ is a matrix product, of positions p by points u and of points by rotations. Thre
 - The two sums under the mask, which give the map's local variance, use only a few smooth volumes.
 """
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -38,6 +37,7 @@ from jaxfit.ops.scores import kernel_and_weights
 from jaxfit.ops.sizes import pad_to, round_up
 from jaxfit.parallel import devices, sharding
 from jaxfit.refine.packed_map import USUAL_VOXELS
+from jaxfit.search.half_turns import SIGNS_XYZ, hadamard
 from jaxfit.search.problem import ball_offsets
 from jaxfit.settings import Settings
 
@@ -58,7 +58,6 @@ CPU_CHUNK, GPU_CHUNK = 64, 2048  # positions at a time; on a CPU, their scores s
 GPU_BATCH = 16  # templates
 USUAL_POSITIONS = 16384  # smaller lattices are padded to this, and so share their program
 
-_HALF_TURNS = np.array([[1, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]])  # the diagonals of their matrices
 _PRODUCTS = np.arange(4)[:, None] ^ np.arange(4)
 
 
@@ -153,7 +152,7 @@ def _positions(target: Target, filtered: FilteredMap) -> np.ndarray:
 
 @cache
 def _ball() -> _Ball:
-    images_zyx = _HALF_TURNS[:, ::-1, None] * _on_lattice(ball_offsets(BALL_VOXELS))
+    images_zyx = SIGNS_XYZ[:, ::-1, None] * _on_lattice(ball_offsets(BALL_VOXELS))
     names = (2 * BALL_VOXELS + 1) ** np.arange(3) @ images_zyx  # (4, points): one number for each image
     quarter = names[0] == names.max(0)
     offsets_zyx = np.concatenate(images_zyx[..., quarter], axis=1)
@@ -168,15 +167,9 @@ def _ball() -> _Ball:
 def _rotations() -> np.ndarray:
     """The h·R, of shape (4, n, 3, 3). Of each such four, R is the one that turns by the least angle."""
     everywhere = uniform_rotations(ROTATIONS)
-    traces = np.diagonal(everywhere, axis1=1, axis2=2) @ _HALF_TURNS.T
+    traces = np.diagonal(everywhere, axis1=1, axis2=2) @ SIGNS_XYZ.T
     least = np.argsort(traces[:, 1:].max(1) - traces[:, 0])[: ROTATIONS // 4]
-    return _HALF_TURNS[:, None, :, None] * everywhere[least]
-
-
-def _hadamard(parts: Sequence[jax.Array]) -> list[jax.Array]:
-    """Of four arrays. Applied twice, it multiplies them by 4."""
-    a, b, c, d = parts
-    return [(a + b) + (c + d), (a - b) + (c - d), (a + b) - (c + d), (a - b) - (c - d)]
+    return SIGNS_XYZ[:, None, :, None] * everywhere[least]
 
 
 def _search_batch(side: _MapSide, cubes: jax.Array, *, count: int) -> tuple[jax.Array, ...]:
@@ -190,7 +183,7 @@ def _search_one(side: _MapSide, cubes: jax.Array, count: int) -> tuple[jax.Array
     template, mask = rotate_cubes(packed, side.rotations, offsets_zyx * np.float32(TEMPLATE_VOXELS_PER_VOXEL))
     # The lattice may miss a thin mask altogether.
     kernel, weights = kernel_and_weights(template, mask + 1e-9, normalised=True, volumes=volumes)
-    kernels = _hadamard(jnp.split(kernel * volumes / 4, 4, axis=1))
+    kernels = hadamard(jnp.split(kernel * volumes / 4, 4, axis=1))
     by_turn = weights.reshape(len(weights), 4, -1)[:, _PRODUCTS].swapaxes(0, 1).reshape(-1, len(volumes))
     smooth = smooth * volumes[:, None]
     weights = by_turn @ smooth  # (4 n, MASK_RANK)
@@ -198,8 +191,8 @@ def _search_one(side: _MapSide, cubes: jax.Array, count: int) -> tuple[jax.Array
     def scores_at(flat_positions: jax.Array) -> list[jax.Array]:
         """For each h, the scores (positions, n)."""
         patches = take(side.flat_map, flat_positions[:, None] + side.flat_offsets)
-        folds = _hadamard(jnp.split(patches, 4, axis=1))
-        products = _hadamard([fold @ part.T for fold, part in zip(folds, kernels, strict=True)])
+        folds = hadamard(jnp.split(patches, 4, axis=1))
+        products = hadamard([fold @ part.T for fold, part in zip(folds, kernels, strict=True)])
         variances = (patches**2 @ smooth) @ weights.T - ((patches @ smooth) @ weights.T) ** 2
         spreads = jnp.split(jax.lax.rsqrt(jnp.maximum(variances, LEAST_VARIANCE)), 4, axis=1)
         return [product * spread for product, spread in zip(products, spreads, strict=True)]

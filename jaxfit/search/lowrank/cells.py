@@ -32,18 +32,26 @@ def make_cells(template: PackedVolume, mask: PackedVolume) -> Cells:
     return jax.lax.optimization_barrier(Cells(mask, corners, corners[:, CORNERS:].max(1) > 0))
 
 
+def are_in_ball(cube: PackedVolume, offsets_zyx: Sequence[jax.Array]) -> jax.Array:
+    return sum(along * along for along in offsets_zyx) <= _radius(cube) ** 2
+
+
+def _radius(cube: PackedVolume) -> jax.Array:
+    return (cube.shape_zyx[0] - 3) // 2  # the border is not counted
+
+
 def turned(cells: Cells, rotations: jax.Array, offsets_zyx: Sequence[jax.Array]) -> list[jax.Array]:
     """The template and the mask under rotations (n, 3, 3), at offsets from the centre; each (n, offsets).
 
-    In most of the ball the mask is zero. All such points read one cell, where a masked template is zero too.
+    Both are zero outside the ball, and wherever the mask is. All such points read the first cell, which is
+    empty.
     """
-    centre = (cells.cube.shape_zyx[0] - 3).astype(rotations.dtype) / 2  # the border is not counted
     inverse_zyx = jax.lax.optimization_barrier(
         [[rotations[:, column, row, None] for column in (2, 1, 0)] for row in (2, 1, 0)]
     )
-    index_zyx = [centre + sum(map(jnp.multiply, row, offsets_zyx)) for row in inverse_zyx]
+    index_zyx = [_radius(cells.cube) + sum(map(jnp.multiply, row, offsets_zyx)) for row in inverse_zyx]
     cell, fractions, _ = locate(cells.cube, index_zyx)
-    cell = jnp.where(take(cells.is_masked, cell), cell, 0)
+    cell = jnp.where(are_in_ball(cells.cube, offsets_zyx) & take(cells.is_masked, cell), cell, 0)
     corners = jnp.unstack(
         cells.corners.at[cell].get(mode="promise_in_bounds", wrap_negative_indices=False), axis=-1
     )

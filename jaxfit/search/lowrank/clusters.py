@@ -1,4 +1,4 @@
-"""A search's rotations as the devices hold them: padded, and in clusters of neighbours.
+"""A search's rotations as the devices hold them: their leaders, padded, and in clusters of neighbours.
 
 The map's variance under the mask changes little from one rotation to the next. So in a fine search the
 members of a cluster share one estimate of it, and only the kernel's product is taken for each of them.
@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxfit.ops.turns import quaternions_from_rotations
 from jaxfit.parallel import devices
+from jaxfit.search.half_turns import Orbits, find_orbits, lone_orbits
 from jaxfit.search.lowrank import products
 
 # On a GPU, a search of up to this many rotations is over in milliseconds. All such searches are padded
@@ -22,22 +23,42 @@ MANY_ROTATIONS = 2**16  # from here the step is under 5.6°, and neighbours are 
 class Clusters(NamedTuple):
     """In a coarse search, each cluster has one member."""
 
-    rotations: Any  # (clusters, members, 3, 3)
-    indices: Any  # (clusters, members), among the search's rotations; beyond the last, they are its copies
+    rotations: Any  # (clusters, members, 3, 3): the leaders of half_turns.py
+    indices: Any  # (images, clusters, members), among the search's rotations; a copy that pads has ~index
 
 
 def members_for(rotation_count: int) -> int:
     return MEMBERS if rotation_count >= MANY_ROTATIONS else 1
 
 
+def orbits_of(rotations: np.ndarray) -> Orbits:
+    """Like all that follows, they are kept for as long as the rotations (n, 3, 3), which must not change."""
+
+    def find() -> Orbits:
+        return find_orbits(rotations) if len(rotations) > FEW_ROTATIONS else lone_orbits(len(rotations))
+
+    return devices.kept(rotations, "orbits", find)
+
+
+def leaders_of(rotations: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    return devices.kept(rotations, dtype, lambda: rotations[orbits_of(rotations).indices[0]].astype(dtype))
+
+
 def clusters_of(rotations: np.ndarray) -> Clusters:
-    """On the devices. They are kept for as long as the rotations (n, 3, 3) are, which must not change."""
+    """On the devices."""
 
     def make() -> Clusters:
-        count = devices.padded_size(len(rotations), on_gpu_at_least=FEW_ROTATIONS, multiple=products.CHUNK)
-        padded = rotations.astype(np.float32).take(np.arange(count), axis=0, mode="clip")
-        indices = neighbours(padded) if members_for(len(rotations)) > 1 else np.arange(count)[:, None]
-        return Clusters(padded[indices], indices.astype(np.int32))
+        indices = orbits_of(rotations).indices
+        images, leader_count = indices.shape
+        count = len(rotations)
+        if count < MANY_ROTATIONS:  # beyond that, padding costs more than compiling
+            count = devices.padded_size(count, on_gpu_at_least=FEW_ROTATIONS)
+        chunks = -(-count // (images * products.CHUNK))
+        indices = indices.take(np.arange(chunks * products.CHUNK), axis=1, mode="clip")
+        leaders = rotations[indices[0]].astype(np.float32)
+        indices[:, leader_count:] = ~indices[:, leader_count:]
+        order = neighbours(leaders) if members_for(len(rotations)) > 1 else np.arange(len(leaders))[:, None]
+        return Clusters(leaders[order], indices[:, order])
 
     return devices.resident(rotations, "clusters", make)
 

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from functools import cache
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.parallel import blas, devices, sharding
 from jaxfit.parallel.monitor import Monitor
 from jaxfit.search.lowrank import octant, products
 from jaxfit.search.lowrank.basis import Bases, make_bases
+from jaxfit.search.lowrank.clusters import FEW_ROTATIONS
 from jaxfit.search.lowrank.exact import exact_scores
 from jaxfit.search.lowrank.factors import Factors, features_at, make_factors
 from jaxfit.search.lowrank.rivals import best_of_rivals
@@ -43,7 +45,7 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
     state_key = cache(lambda: problem.fingerprint(f"lowrank {tolerance}", rotations, settings))
     batch_size = settings.batch_size or _batch_size(factors, problem.position_count)
     winners, estimates = _estimate_winners(problem, factors, batch_size, state_key, monitor)
-    winners = np.minimum(winners, len(rotations) - 1)  # the padding repeats the last rotation
+    winners = np.minimum(winners, len(rotations) - 1)  # saved state may name the copies that pad the last
 
     scores = exact_scores(problem, rotations, np.arange(problem.position_count), winners)
     details = {"kernel": f"xla-{dtype}", "batch_size": batch_size, **_accuracy(bases, estimates, scores)}
@@ -61,14 +63,14 @@ def _tolerance(settings: Settings) -> float:
 def _batch_size(factors: Factors, position_count: int) -> int:
     """How many positions a device takes at a time, from an estimate of the bytes that each one needs."""
     if devices.on_gpu():  # the folds of the map and its square; every product, and each cluster's two sums
-        clusters, members, _ = factors.coefficients.kernel.shape
-        halves = 2 * factors.flat_offsets.size + clusters * (members + 4)
+        images, clusters, members = factors.rotation_indices.shape
+        halves = 2 * factors.flat_offsets.size + images * clusters * (members + 4)
         return devices.batch_size_for(
             factors.coefficients.kernel.itemsize * halves, max(position_count, LEAST_GPU_POSITIONS)
         )
     patches = 3 * factors.flat_offsets.size  # the map in the ball, its fold, and the fold of its square
-    block_winners = len(factors.coefficients.kernel) / products.BLOCK
-    chunk = 4 * products.CHUNK  # three sums and the score, for one chunk of rotations
+    block_winners = factors.rotation_indices.shape[1] / products.BLOCK
+    chunk = 4 * len(factors.rotation_indices) * products.CHUNK  # three sums and the score, for one chunk
     position_bytes = FLOAT_BYTES * (patches + block_winners + chunk)
     return devices.batch_size_for(position_bytes, max(position_count, LEAST_CPU_POSITIONS))
 
@@ -109,11 +111,14 @@ def _estimate_winners(
 
 def _winners_at(factors: Factors, flat_positions: jax.Array, *, on_gpu: bool) -> tuple[jax.Array, jax.Array]:
     """One device's share of a round of `_estimate_winners`."""
-    features = features_at(factors, flat_positions)
-    clusters, members, estimates = products.best_rotations(
+    features = features_at(
+        factors, flat_positions, apart=on_gpu and factors.rotation_indices.size > FEW_ROTATIONS
+    )
+    places, estimates = products.best_rotations(
         factors.coefficients, factors.shared_weights, features, in_chunks=not on_gpu
     )
-    return factors.rotation_indices[clusters, members], estimates
+    indices = factors.rotation_indices[places]
+    return jnp.maximum(indices, ~indices), estimates
 
 
 def _accuracy(bases: Bases, estimates: np.ndarray, scores: np.ndarray) -> dict[str, float]:

@@ -1,10 +1,12 @@
 """True scores of chosen poses on the grid, by direct sums. They equal the `fft` engine's.
 
-Turning the template costs far more than summing it with the map. So the poses are sorted by rotation, the
-template is turned once for each rotation, and groups of poses share each reading of what was turned.
+Turning the template costs far more than summing it with the map. So the template is turned once for each
+leader among the rotations, and groups of poses share each reading of what was turned.
 """
 
+import math
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +14,14 @@ import numpy as np
 
 from jaxfit.ops.sampling import PackedVolume, pack_volume, take
 from jaxfit.ops.scores import ncc
-from jaxfit.ops.sizes import pad_to, round_down_to_power_of_two
+from jaxfit.ops.sizes import round_down_to_power_of_two, round_up
 from jaxfit.parallel import devices, sharding
-from jaxfit.search.lowrank import cells
+from jaxfit.search.half_turns import SIGNS_XYZ
+from jaxfit.search.lowrank import bricks, cells
+from jaxfit.search.lowrank.clusters import leaders_of, orbits_of
+from jaxfit.search.lowrank.groups import Groups, group_poses
 from jaxfit.search.problem import Problem, ball_offsets
 
-GROUP = 8  # poses; for more, XLA would not keep all their sums in registers
 GPU_ROUND, CPU_ROUND = 16384, 2048  # groups that a device takes at a time
 # Points of all the templates that are turned at a time: enough to fill a GPU, or what stays in a CPU's cache.
 GPU_TURNED_POINTS, CPU_TURNED_POINTS = 2**27, 2**17
@@ -25,31 +29,25 @@ MOST_TURNED = 4096  # templates, so that a small job stays small
 STEPS_PER_TURNING = 4  # the groups are summed in steps this much smaller, so that few of them are padding
 LEAST_GPU_POINTS = 2**13  # smaller balls are padded to this on a GPU, and share one compiled program
 POINTS_MULTIPLE = 32
+BRICKS_FROM_RADIUS = 18  # voxels; in a smaller ball, the mask touches most of the bricks
+GPU_PROBED_BRICKS, CPU_PROBED_BRICKS = 2**27, 2**22  # at a time, over all rotations; each takes a few bytes
 TINY_MASK = 1e-20  # keeps 0 / 0 from a point outside the mask
 FAR_OUTSIDE = 4  # radii from the centre along each axis: there the template has no weight in any rotation
+STRETCH = 4096  # points that are summed at a time; a GPU sums longer stretches no faster
 
 
 class _Task(NamedTuple):
     cubes: list[PackedVolume]  # the template and its mask
     template_mean: Any  # under the mask. It is subtracted before the sums, which keeps their rounding small.
-    points_zyx: Any  # of the ball: three arrays (points,)
-    flat_offsets: Any  # (points,): the same points in the map
+    offsets_zyx: Any  # three arrays: the ball's points, or its bricks' corners; padded with some far outside
+    strides_zyx: Any  # of the map
     flat_map: Any
-
-
-class _Groups(NamedTuple):
-    """Poses, sorted by rotation into groups of `GROUP` that have the same one."""
-
-    numbers: Any  # (groups,): 0, 1, 2, ..., by which a device tells its groups from the copies that pad them
-    ranks: Any  # (groups,): how many different rotations come before its own
-    rotations: Any  # (groups, 3, 3)
-    flat_positions: Any  # (groups, GROUP)
 
 
 def exact_scores(
     problem: Problem, rotations: np.ndarray, positions: np.ndarray, rotation_indices: np.ndarray
 ) -> np.ndarray:
-    """The score of each pose, by sums over the whole ball of the turned template and the map.
+    """The score of each pose, by sums over the turned template and the map.
 
     Args:
         problem: The template and the map.
@@ -57,82 +55,80 @@ def exact_scores(
         positions: For each pose, an index into the problem's positions.
         rotation_indices: For each pose, an index into `rotations`.
     """
-    task = devices.resident(problem, "exact", lambda: _make_task(problem))
-    dtype, on_gpu = task.flat_map.dtype, devices.on_gpu()
-    groups, slots = _group_by_rotation(problem.flat_positions[positions], rotations, rotation_indices, dtype)
+    task, on_gpu = devices.resident(problem, "exact", lambda: _make_task(problem)), devices.on_gpu()
+    leaders = leaders_of(rotations, task.flat_map.dtype)
+    groups, slots = group_poses(
+        problem.flat_positions[positions], rotation_indices, orbits_of(rotations), leaders
+    )
+    brick_count, point_count = None, len(task.offsets_zyx[0])
+    if _uses_bricks(problem):
+        brick_count = _most_bricks(problem, task, leaders)
+        point_count = brick_count * bricks.VOXELS
     turned_points = GPU_TURNED_POINTS if on_gpu else CPU_TURNED_POINTS
     scores = sharding.map_items(
         _score_groups,
         task,
         groups,
         batch_size=GPU_ROUND if on_gpu else CPU_ROUND,
-        turned_at_once=min(round_down_to_power_of_two(turned_points / len(task.flat_offsets)), MOST_TURNED),
+        turned_at_once=min(round_down_to_power_of_two(turned_points / point_count), MOST_TURNED),
+        brick_count=brick_count,
         normalised=problem.template.normalised,
     )
     return scores.ravel()[slots]
 
 
+def _uses_bricks(problem: Problem) -> bool:
+    return BRICKS_FROM_RADIUS <= problem.radius <= bricks.LARGEST_RADIUS
+
+
 def _make_task(problem: Problem) -> _Task:
     (flat_map,), (template, mask) = problem.flat_maps(), problem.cubes
-    offsets_zyx = ball_offsets(problem.radius)
-    count = offsets_zyx.shape[1]
-    size = devices.padded_size(count, on_gpu_at_least=LEAST_GPU_POINTS, multiple=POINTS_MULTIPLE)
-
-    def padded_points() -> list[np.ndarray]:
-        padded = np.pad(
-            offsets_zyx, ((0, 0), (0, size - count)), constant_values=FAR_OUTSIDE * problem.radius
+    if _uses_bricks(problem):
+        offsets_zyx = bricks.corners_in_ball(problem.radius)
+        size, cube_voxels = round_up(offsets_zyx.shape[1], per_octave=4), 0
+    else:
+        offsets_zyx = ball_offsets(problem.radius)
+        size = devices.padded_size(
+            offsets_zyx.shape[1], on_gpu_at_least=LEAST_GPU_POINTS, multiple=POINTS_MULTIPLE
         )
-        return list(padded.astype(flat_map.dtype))
+        cube_voxels = 2 * size  # a cube has about twice the voxels of its ball, and so seldom adds a shape
+
+    def padded_offsets() -> list[np.ndarray]:
+        padding = (0, 0), (0, size - offsets_zyx.shape[1])
+        return list(np.pad(offsets_zyx, padding, constant_values=FAR_OUTSIDE * problem.radius))
 
     return _Task(
-        # A cube has about twice the voxels of its ball. So padded, it seldom adds a shape to compile.
-        cubes=[pack_volume(cube, at_least=2 * size) for cube in problem.cubes],
+        cubes=[pack_volume(cube, at_least=cube_voxels) for cube in problem.cubes],
         template_mean=np.vdot(template, mask) / mask.sum(),
-        points_zyx=devices.resident(offsets_zyx, (size, flat_map.dtype), padded_points),
-        flat_offsets=pad_to(problem.flat_offsets(offsets_zyx), size),
+        offsets_zyx=devices.resident(offsets_zyx, size, padded_offsets),
+        strides_zyx=problem.flat_offsets(np.eye(3, dtype=np.int32)),
         flat_map=flat_map,
     )
 
 
-def _group_by_rotation(
-    flat_positions: np.ndarray, rotations: np.ndarray, rotation_indices: np.ndarray, dtype: np.dtype
-) -> tuple[_Groups, np.ndarray]:
-    """The groups, and the slot that each pose has among them.
-
-    For example, with groups of 2, poses a to e with the rotations 1, 0, 1, 1, 0 become (b, e), (a, c) and
-    (d, spare). A spare slot holds the first position, and its score is never read.
-    """
-    pose_counts = np.bincount(rotation_indices)
-    used = np.flatnonzero(pose_counts)
-    pose_counts = pose_counts[used]
-    group_counts = -(-pose_counts // GROUP)
-    spare_counts = GROUP * group_counts - pose_counts
-    spares_before = np.cumsum(spare_counts) - spare_counts
-
-    # A pose's slot is its place in the sorted list, plus the spare slots of all earlier rotations.
-    slots = np.empty(len(flat_positions), np.intp)
-    slots[_stable_order(rotation_indices)] = np.arange(len(slots)) + np.repeat(spares_before, pose_counts)
-    in_slots = np.full(GROUP * group_counts.sum(), flat_positions[0])
-    in_slots[slots] = flat_positions
-    ranks = np.repeat(np.arange(len(used), dtype=np.int32), group_counts)
-    turns = rotations.take(used[ranks], axis=0).astype(dtype)
-    return _Groups(np.arange(len(ranks), dtype=np.int32), ranks, turns, in_slots.reshape(-1, GROUP)), slots
+def _most_bricks(problem: Problem, task: _Task, leaders: np.ndarray) -> int:
+    """Room for the bricks that the mask touches in any of the rotations. They are counted once."""
+    counts = devices.kept(leaders, "bricks", WeakKeyDictionary)
+    if problem not in counts:
+        probed = GPU_PROBED_BRICKS if devices.on_gpu() else CPU_PROBED_BRICKS
+        at_once = round_down_to_power_of_two(probed / len(task.offsets_zyx[0]))
+        counts[problem] = sharding.map_items(_count_bricks, task, leaders, batch_size=at_once).max()
+    return round_up(int(counts[problem]), per_octave=8)
 
 
-def _stable_order(keys: np.ndarray) -> np.ndarray:
-    """`np.argsort(keys, kind="stable")` for keys of 32 bits, but several times as fast.
-
-    Each key goes into the high half of a 64-bit integer and its index into the low half. A plain sort
-    then orders both.
-    """
-    return np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))) & 0xFFFFFFFF
+def _count_bricks(task: _Task, rotations: jax.Array) -> jax.Array:
+    near_mask = bricks.cells_near_mask(cells.make_cells(*task.cubes))
+    side = task.cubes[0].shape_zyx[0]
+    return bricks.are_touched(near_mask, side, rotations, task.offsets_zyx).sum(1, dtype=jnp.int32)
 
 
-def _score_groups(task: _Task, groups: _Groups, *, turned_at_once: int, normalised: bool) -> jax.Array:
+def _score_groups(
+    task: _Task, groups: Groups, *, turned_at_once: int, brick_count: int | None, normalised: bool
+) -> jax.Array:
     """On one device, the scores (groups, GROUP).
 
-    The outer loop turns the template for the next `turned_at_once` rotations. The inner one sums the groups
-    that have those rotations, however many they are.
+    The outer loop turns the template for the next `turned_at_once` leaders. The inner one sums the groups
+    that have those leaders, however many they are.
     """
     capacity, ranks = len(groups.ranks), groups.ranks - groups.ranks[0]
     turned_at_once = min(turned_at_once, capacity)
@@ -141,32 +137,77 @@ def _score_groups(task: _Task, groups: _Groups, *, turned_at_once: int, normalis
     count = groups.numbers[-1] - groups.numbers[0] + 1
     starts = jnp.full(2 * capacity, count).at[ranks].min(jnp.arange(capacity, dtype=count.dtype))
 
-    template_cells = cells.make_cells(*task.cubes)
+    template_cells, side = cells.make_cells(*task.cubes), task.cubes[0].shape_zyx[0]
+    near_mask = bricks.cells_near_mask(template_cells)
 
-    def score_rotations(turning: jax.Array, scores: jax.Array) -> jax.Array:
+    def score_leaders(turning: jax.Array, scores: jax.Array) -> jax.Array:
         first_rank = turning * turned_at_once
         bounds = jax.lax.dynamic_slice_in_dim(starts, first_rank, turned_at_once + 1)
         rotations = groups.rotations.take(bounds[:-1], axis=0, mode="clip")
-        templates, masks = cells.turned(template_cells, rotations, task.points_zyx)
+        offsets_zyx = [along[None] for along in task.offsets_zyx]
+        if brick_count:
+            touched = bricks.are_touched(near_mask, side, rotations, task.offsets_zyx)
+            offsets_zyx = bricks.voxels_of(bricks.listed(touched, task.offsets_zyx, brick_count))
+        templates, masks = cells.turned(template_cells, rotations, offsets_zyx)
         kernels = masks * (templates - task.template_mean) if normalised else templates
-        kernels, masks = jax.lax.optimization_barrier((kernels, masks))  # or XLA interpolates for each use
+        flat_offsets = jnp.stack(_flat_offsets(task, offsets_zyx, 1 if groups.images is None else 4))
+        # Without this, XLA would make them anew for each use.
+        kernels, masks, flat_offsets = jax.lax.optimization_barrier((kernels, masks, flat_offsets))
 
         def score_step(number: jax.Array, scores: jax.Array) -> jax.Array:
-            # Those past the end get a wrong template, and are scored again with the next rotations.
+            # Those past the end get a wrong template, and are scored again with the next leaders.
             own = bounds[0] + number * step + jnp.arange(step)
-            rows = jnp.minimum(ranks.take(own, mode="clip") - first_rank, turned_at_once - 1)
-            positions = groups.flat_positions.take(own, axis=0, mode="clip")
-            found = _scores_of(task, kernels[rows], masks[rows], positions, normalised=normalised)
+            members = jax.tree.map(lambda leaf: leaf.take(own, axis=0, mode="clip"), groups)
+            rows = jnp.minimum(members.ranks - groups.ranks[0] - first_rank, turned_at_once - 1)
+            under = _map_under(task.flat_map, members, flat_offsets, rows)
+            found = _scores_of(_rows(kernels, rows), _rows(masks, rows), under, normalised=normalised)
             return scores.at[own].set(found, mode="drop", unique_indices=True)
 
         return jax.lax.fori_loop(0, (bounds[-1] - bounds[0] + step - 1) // step, score_step, scores)
 
     empty = jnp.zeros(groups.flat_positions.shape, task.flat_map.dtype)
-    return jax.lax.fori_loop(0, ranks[-1] // turned_at_once + 1, score_rotations, empty)
+    return jax.lax.fori_loop(0, ranks[-1] // turned_at_once + 1, score_leaders, empty)
+
+
+def _flat_offsets(task: _Task, offsets_zyx: list[jax.Array], image_count: int) -> list[jax.Array]:
+    """For each half turn h, where h·u lies in the flat map. Padding has no weight, and reads the centre."""
+    is_in_ball = cells.are_in_ball(task.cubes[0], offsets_zyx)
+    return [
+        jnp.where(is_in_ball, sum(map(jnp.multiply, offsets_zyx, signs_xyz[::-1] * task.strides_zyx)), 0)
+        for signs_xyz in SIGNS_XYZ[:image_count].astype(np.int32)
+    ]
+
+
+def _map_under(
+    flat_map: jax.Array, groups: Groups, flat_offsets: jax.Array, rows: jax.Array
+) -> list[jax.Array]:
+    """For each member of the groups, T(p + h·u) at its position p and half turn h, as (groups, points).
+
+    `flat_offsets` has the shape (images, leaders, points), or one row for all leaders.
+    """
+    _, leader_count, point_count = flat_offsets.shape
+    table, rows = flat_offsets.reshape(-1, point_count), jnp.minimum(rows, leader_count - 1)
+    if groups.images is None:
+        of_members = [table if leader_count == 1 else _rows(table, rows)] * groups.flat_positions.shape[1]
+    else:
+        of_members = [
+            _rows(table, image.astype(rows.dtype) * leader_count + rows) for image in groups.images.T
+        ]
+    return [
+        take(flat_map, starts[:, None] + offsets)
+        for starts, offsets in zip(groups.flat_positions.T, of_members, strict=True)
+    ]
+
+
+def _rows(table: jax.Array, rows: jax.Array) -> jax.Array:
+    """`table[rows]`, so plainly that XLA reads it within the sums and makes no copy."""
+    return table.at[jax.lax.optimization_barrier(rows)].get(
+        mode="promise_in_bounds", wrap_negative_indices=False
+    )
 
 
 def _scores_of(
-    task: _Task, kernels: jax.Array, masks: jax.Array, flat_positions: jax.Array, *, normalised: bool
+    kernels: jax.Array, masks: jax.Array, under: list[jax.Array], *, normalised: bool
 ) -> jax.Array:
     """The scores (groups, GROUP), from each group's turned mask M and kernel K, both (groups, points).
 
@@ -176,14 +217,17 @@ def _scores_of(
         for the group:    Σ M,  Σ K,  Σ KS
         for each member:  Σ KT, Σ MT, Σ MT²
     """
+    group_count, point_count = masks.shape
+    shape = group_count, -1, math.gcd(point_count, STRETCH) if point_count > STRETCH else point_count
+    kernels, masks, *under = (values.reshape(shape) for values in (kernels, masks, *under))
     templates = kernels / jnp.maximum(masks, TINY_MASK) if normalised else kernels
-    under = [take(task.flat_map, starts[:, None] + task.flat_offsets) for starts in flat_positions.T]
     terms = [masks, kernels, kernels * templates, *(kernels * values for values in under)]
     if normalised:
         terms += [masks * values for values in under] + [masks * values * values for values in under]
     zeros = [np.zeros((), masks.dtype)] * len(terms)
-    total, *sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jax.lax.add, a, b)), (1,))
-    mean, mean_square, of_members = jnp.split(jnp.stack(sums, axis=1) / total[:, None], [1, 2], axis=1)
+    stretches = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jax.lax.add, a, b)), (2,))
+    sums = jnp.stack(jax.lax.optimization_barrier(stretches), axis=1).sum(2)
+    mean, mean_square, of_members = jnp.split(sums[:, 1:] / sums[:, :1], [1, 2], axis=1)
     if not normalised:
         return of_members * jax.lax.rsqrt(mean_square)
     product, map_mean, map_mean_square = jnp.split(of_members, 3, axis=1)

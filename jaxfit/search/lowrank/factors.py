@@ -13,6 +13,7 @@ Each basis volume is even or odd along each axis, which makes eight *parities*. 
 octant.py does this, and step 7 of docs/lowrank.md derives it.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +49,16 @@ class Volumes(NamedTuple):
     """One basis, as the devices use it. The rank is padded, and the padding's coefficients are zero."""
 
     table: Any  # (parities, depth, points of the octant)
-    rows: Any  # (rank,), where each volume of the basis lies among those parities × depth
+    rows: Any  # (families, rank), where each volume of the basis lies among those parities × depth
+
+
+class _Placed(NamedTuple):
+    """A basis whose volumes are sorted by family, each family with the same padded rank."""
+
+    basis: Basis
+    places: np.ndarray  # of each volume, counted through all the families
+    families: int
+    padded_rank: int  # of all the families together
 
 
 class Factors(NamedTuple):
@@ -60,8 +70,8 @@ class Factors(NamedTuple):
     kernel: Volumes
     weights: Volumes | None  # CC has no use for the weights
     coefficients: Coefficients
-    shared_weights: jax.Array | None  # (clusters, rank): the mean of each cluster's coefficients
-    rotation_indices: jax.Array  # (clusters, members)
+    shared_weights: jax.Array | None  # (families, clusters, rank): the mean of each cluster's coefficients
+    rotation_indices: jax.Array  # (images, clusters, members)
 
 
 def make_factors(problem: Problem, bases: Bases, rotations: np.ndarray, dtype: str) -> Factors:
@@ -71,14 +81,16 @@ def make_factors(problem: Problem, bases: Bases, rotations: np.ndarray, dtype: s
     point_count = devices.padded_size(
         offsets.shape[1], on_gpu_at_least=least.points, multiple=POINTS_MULTIPLE
     )
-    ranked = [
-        (basis, devices.padded_size(basis.rank, on_gpu_at_least=rank, multiple=RANK_MULTIPLE))
+    families = len(clusters.indices)
+    placed = [
+        _place(basis, families, rank)
         for basis, rank in zip(bases, (least.kernel_rank, least.weights_rank), strict=True)
         if basis
     ]
-    turnings = [make_turning(basis, rank) for basis, rank in ranked]
-    coefficients, shared_weights = devices.jitted(_coefficients, dtype=dtype)(turnings, clusters.rotations)
-    volumes = _tabulate(problem, ranked, point_count, dtype)
+    turnings = [make_turning(one.basis, one.places, one.padded_rank) for one in placed]
+    turn = devices.jitted(_coefficients, families=families, dtype=dtype)
+    coefficients, shared_weights = turn(turnings, clusters.rotations)
+    volumes = _tabulate(problem, placed, point_count, dtype)
 
     # An oversampled map is low-passed and read every few voxels. Squaring does not commute with that
     # filter, so the square then comes as a map of its own.
@@ -96,8 +108,20 @@ def make_factors(problem: Problem, bases: Bases, rotations: np.ndarray, dtype: s
     )
 
 
+def _place(basis: Basis, families: int, least_gpu_rank: int) -> _Placed:
+    of_volumes = octant.families_of(basis) % families
+    padded_rank = devices.padded_size(
+        families * int(np.bincount(of_volumes).max()), on_gpu_at_least=least_gpu_rank, multiple=RANK_MULTIPLE
+    )
+    places = np.empty(basis.rank, np.int32)
+    for family in range(families):
+        members = of_volumes == family
+        places[members] = family * padded_rank // families + np.arange(members.sum())
+    return _Placed(basis, places, families, padded_rank)
+
+
 def _coefficients(
-    turnings: list[Turning], rotations: jax.Array, *, dtype: str
+    turnings: list[Turning], rotations: jax.Array, *, families: int, dtype: str
 ) -> tuple[Coefficients, jax.Array | None]:
     """For rotations (clusters, members, 3, 3); and those of the weights averaged over each cluster."""
 
@@ -105,19 +129,20 @@ def _coefficients(
         return [turned_coefficients(turning, part).astype(dtype) for turning in turnings]
 
     in_parts = jax.lax.map(of_part, rotations.reshape(COEFFICIENT_PARTS, -1, 3, 3))
-    kernel, *weights = (parts.reshape(*rotations.shape[:2], -1) for parts in in_parts)
+    shape = *rotations.shape[:2], families, -1
+    kernel, *weights = (jnp.moveaxis(parts.reshape(shape), 2, 0) for parts in in_parts)
     if not weights:
         return Coefficients(kernel, None), None
-    return Coefficients(kernel, weights[0]), weights[0].mean(1)
+    return Coefficients(kernel, weights[0]), weights[0].mean(2)
 
 
-def _tabulate(
-    problem: Problem, ranked: list[tuple[Basis, int]], point_count: int, dtype: str
-) -> list[Volumes]:
-    """For bases with their padded ranks. A GPU makes their volumes sooner than it could be sent them."""
-    on_gpu, degree = devices.on_gpu(), max(basis.table_degree for basis, _ in ranked)
-    shell_count = round_up(max(ranked[0][0].profiles.shape[1], SHARED_SHELLS), per_octave=1)
-    layouts = [octant.sort_by_parity(basis, rank, _depth(basis, rank), shell_count) for basis, rank in ranked]
+def _tabulate(problem: Problem, placed: list[_Placed], point_count: int, dtype: str) -> list[Volumes]:
+    """A GPU makes the volumes sooner than it could be sent them."""
+    on_gpu, degree = devices.on_gpu(), max(one.basis.table_degree for one in placed)
+    shell_count = round_up(max(placed[0].basis.profiles.shape[1], SHARED_SHELLS), per_octave=1)
+    layouts = [
+        octant.sort_by_parity(one.basis, _depth(one.basis, one.padded_rank), shell_count) for one in placed
+    ]
     degree = max(degree, SHARED_DEGREE) if on_gpu else degree
     tables = octant.tables(problem.radius, problem.filtered.oversampling, degree, shell_count, point_count)
     if on_gpu:
@@ -126,7 +151,13 @@ def _tabulate(
         volumes = make(layouts, devices.resident(tables.angular, "octant", lambda: tables))
     else:
         volumes = octant.volumes(layouts, tables, dtype=dtype)
-    return [Volumes(table, layout.rows) for table, layout in zip(volumes, layouts, strict=True)]
+    return list(map(Volumes, volumes, map(_rows_by_family, placed, layouts)))
+
+
+def _rows_by_family(placed: _Placed, layout: octant.Layout) -> np.ndarray:
+    rows = np.zeros(placed.padded_rank, np.int32)
+    rows[placed.places] = layout.rows
+    return rows.reshape(placed.families, -1)
 
 
 def _depth(basis: Basis, padded_rank: int) -> int:
@@ -141,14 +172,19 @@ def _depth(basis: Basis, padded_rank: int) -> int:
     return max(usual, devices.padded_size(fullest, on_gpu_at_least=LEAST_GPU_DEPTH))
 
 
-def features_at(factors: Factors, flat_positions: jax.Array) -> Features:
-    def folded(mirrored: list[jax.Array]) -> jax.Array:
-        return octant.fold(mirrored).astype(factors.kernel.table.dtype)
+def features_at(factors: Factors, flat_positions: jax.Array, *, apart: bool = False) -> Features:
+    """`apart` takes the parities one by one. That is quicker on a GPU, but takes longer to compile."""
 
-    def correlate(volumes: Volumes, folds: jax.Array) -> jax.Array:
+    def folded(mirrored: list[jax.Array]) -> Any:
+        folds = [fold.astype(factors.kernel.table.dtype) for fold in octant.fold(mirrored)]
+        # To stack them, a GPU would read all eight mirrors for each fold.
+        return folds if apart else jnp.stack(folds)
+
+    def correlate(volumes: Volumes, folds: Any) -> jax.Array:
         """Each volume with its own parity of the folded map (parities, points, positions)."""
-        by_row = jnp.matmul(volumes.table, folds, preferred_element_type=factors.flat_map.dtype)
-        return by_row.reshape(-1, folds.shape[-1])[volumes.rows].astype(factors.coefficients.kernel.dtype)
+        multiply = partial(jnp.matmul, preferred_element_type=factors.flat_map.dtype)
+        by_parity = list(map(multiply, volumes.table, folds)) if apart else multiply(volumes.table, folds)
+        return jnp.concatenate(by_parity)[volumes.rows].astype(factors.coefficients.kernel.dtype)
 
     values = _read_mirrored(factors.flat_map, factors.flat_offsets, flat_positions)
     folds = folded(values)

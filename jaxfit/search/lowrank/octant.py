@@ -15,7 +15,6 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.ops.sizes import pad_to
@@ -36,6 +35,12 @@ def parities_of(basis: Basis) -> np.ndarray:
     return Z_BIT * ((basis.degrees + order) % 2) + Y_BIT * is_sine + X_BIT * ((order + is_sine) % 2)
 
 
+def families_of(basis: Basis) -> np.ndarray:
+    """Of each volume. The bits 1 and 2 say whether the half turns about x and about y change its sign."""
+    z, y, x = (parities_of(basis) & bit > 0 for bit in (Z_BIT, Y_BIT, X_BIT))
+    return (y ^ z) + 2 * (x ^ z)
+
+
 def mirrored_offsets(problem: Problem) -> np.ndarray:
     """The octant's points under each mirror, as offsets into the flat maps, of shape (mirrors, points)."""
     offsets_zyx = ball_offsets(problem.radius, step=problem.filtered.oversampling, octant=True)
@@ -47,10 +52,10 @@ class Layout(NamedTuple):
 
     profiles: np.ndarray  # (parities, depth, shells)
     harmonics: np.ndarray  # (parities, depth), the index of each
-    rows: np.ndarray  # (padded rank,), where each volume went, counted through both axes
+    rows: np.ndarray  # (rank,), where each volume went, counted through both axes
 
 
-def sort_by_parity(basis: Basis, padded_rank: int, depth: int, shell_count: int) -> Layout:
+def sort_by_parity(basis: Basis, depth: int, shell_count: int) -> Layout:
     rows, parities = np.empty(basis.rank, np.int32), parities_of(basis)
     for parity in range(PARITIES):
         members = parities == parity
@@ -59,9 +64,7 @@ def sort_by_parity(basis: Basis, padded_rank: int, depth: int, shell_count: int)
     indices = np.zeros(PARITIES * depth, np.int32)
     profiles[rows, : basis.profiles.shape[1]] = basis.profiles
     indices[rows] = basis.degrees * (basis.degrees + 1) + basis.orders
-    return Layout(
-        profiles.reshape(PARITIES, depth, -1), indices.reshape(PARITIES, depth), pad_to(rows, padded_rank)
-    )
+    return Layout(profiles.reshape(PARITIES, depth, -1), indices.reshape(PARITIES, depth), rows)
 
 
 class Tables(NamedTuple):
@@ -92,8 +95,8 @@ def volumes(layouts: list[Layout], tables: Tables, *, dtype: str) -> list[np.nda
     return [((one.profiles @ tables.radial) * tables.angular[one.harmonics]).astype(dtype) for one in layouts]
 
 
-def fold(mirrored: list[jax.Array]) -> jax.Array:
-    """From the map under each of the eight mirrors to its fold for each parity, stacked on a first axis.
+def fold(mirrored: list[jax.Array]) -> list[jax.Array]:
+    """From the map under each of the eight mirrors to its fold for each parity.
 
     Along one axis after another, each pair of mirror images gives way to its sum, which the even volumes
     meet, and its difference, which the odd ones meet.
@@ -103,4 +106,4 @@ def fold(mirrored: list[jax.Array]) -> jax.Array:
             mirrored[i ^ bit] - mirrored[i] if i & bit else mirrored[i] + mirrored[i ^ bit]
             for i in range(PARITIES)
         ]
-    return jnp.stack(mirrored)
+    return mirrored

@@ -25,7 +25,7 @@ def best_of_rivals(
     """At each of the positions, the best exact score among its rivals, and the index of that rotation."""
     rivals = sharding.map_items(
         _rivals_at,
-        (factors, np.int32(len(rotations))),
+        factors,
         problem.flat_positions[positions],
         batch_size=GPU_BATCH if devices.on_gpu() else CPU_BATCH,
     )
@@ -35,12 +35,11 @@ def best_of_rivals(
     return scores.max(1), rivals[np.arange(len(rivals)), scores.argmax(1)]
 
 
-def _rivals_at(shared: tuple[Factors, jax.Array], flat_positions: jax.Array) -> jax.Array:
+def _rivals_at(factors: Factors, flat_positions: jax.Array) -> jax.Array:
     """The indices (positions, RIVALS) of the rotations with the best estimates, best first."""
-    factors, rotation_count = shared
     estimates = products.all_scores(factors.coefficients, features_at(factors, flat_positions))
-    indices = factors.rotation_indices.ravel()  # from `rotation_count` up, they are padding
-    estimates = jnp.where(indices < rotation_count, estimates.reshape(len(indices), -1).T, -jnp.inf)
+    indices = factors.rotation_indices.ravel()  # the negative ones are padding
+    estimates = jnp.where(indices >= 0, estimates.reshape(len(indices), -1).T, -jnp.inf)
     return indices[indices_of_best(estimates)]
 
 

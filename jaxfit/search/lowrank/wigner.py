@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.ops.sizes import pad_to
 from jaxfit.search.lowrank import harmonics
 from jaxfit.search.lowrank.basis import Basis
 
@@ -29,14 +28,16 @@ class Turning(NamedTuple):
     quarter_turn: np.ndarray  # (rank, rank), J, with a block on the diagonal for each run
 
 
-def make_turning(basis: Basis, padded_rank: int) -> Turning:
+def make_turning(basis: Basis, places: np.ndarray, padded_rank: int) -> Turning:
+    """`places` (rank,) says where each of the volumes goes."""
     matrices = harmonics.quarter_turns(basis.table_degree)
     quarter_turn = np.zeros((padded_rank, padded_rank), np.float32)
     for run, degree in basis.runs():
-        quarter_turn[run, run] = matrices[degree]
-    orders = pad_to(basis.orders, padded_rank).astype(np.int32)
-    partners = np.arange(padded_rank, dtype=np.int32) - 2 * orders
-    return Turning(pad_to(basis.coefficients.astype(np.float32), padded_rank), orders, partners, quarter_turn)
+        quarter_turn[places[run, None], places[run]] = matrices[degree]
+    coefficients, (orders, partners) = np.zeros(padded_rank, np.float32), np.zeros((2, padded_rank), np.int32)
+    coefficients[places], orders[places] = basis.coefficients, basis.orders
+    partners[places] = places[np.arange(basis.rank) - 2 * basis.orders]
+    return Turning(coefficients, orders, partners, quarter_turn)
 
 
 def turned_coefficients(turning: Turning, rotations: jax.Array) -> jax.Array:

@@ -1,8 +1,8 @@
 import jax
 import numpy as np
-from search_cases import OVERSAMPLED, dense_problem, direct_score
+from search_cases import COARSE, OVERSAMPLED, dense_problem, direct_score
 
-from jaxfit.ops.rotation_sets import uniform_rotations
+from jaxfit.ops.rotation_sets import icosahedral_rotations, uniform_rotations
 from jaxfit.search.lowrank import products
 from jaxfit.search.lowrank.basis import make_bases
 from jaxfit.search.lowrank.factors import features_at, make_factors
@@ -17,7 +17,7 @@ def test_estimates_from_a_thinned_map_are_close_to_direct_sums():
 
     @jax.jit
     def estimate(factors, at):
-        return products.all_scores(factors.coefficients, features_at(factors, at))[: len(rotations), 0]
+        return products.all_scores(factors.coefficients, features_at(factors, at))[0, : len(rotations), 0]
 
     expected = np.array(
         [
@@ -27,3 +27,20 @@ def test_estimates_from_a_thinned_map_are_close_to_direct_sums():
     )
     assert abs(expected).max() > 0.1
     np.testing.assert_allclose(estimate(factors, problem.flat_positions[positions]), expected, atol=0.02)
+
+
+def test_each_image_of_a_leader_gets_the_estimate_that_it_would_get_alone():
+    problem, rotations = dense_problem(COARSE), icosahedral_rotations(10)
+    bases, positions = make_bases(problem, 0.05), problem.flat_positions[::500]
+
+    def by_rotation(rotations):
+        factors = make_factors(problem, bases, rotations, "float32")
+        estimate = jax.jit(lambda one: products.all_scores(one.coefficients, features_at(one, positions)))
+        indices, estimates = np.ravel(factors.rotation_indices), np.array(estimate(factors))
+        in_order = np.argsort(indices)[-len(rotations) :]
+        np.testing.assert_array_equal(indices[in_order], np.arange(len(rotations)))
+        return len(estimates), estimates.reshape(len(indices), -1)[in_order]
+
+    (images, shared), (lone, alone) = by_rotation(rotations), by_rotation(rotations[::7])
+    assert (images, lone) == (4, 1)
+    np.testing.assert_allclose(shared[::7], alone, atol=1e-4)

@@ -23,7 +23,7 @@ def test_sums_over_the_folded_octant_equal_sums_over_the_ball():
 
     offsets, parities = octant.mirrored_offsets(problem), octant.parities_of(basis)
     assert set(parities) == set(range(8))
-    layout = octant.sort_by_parity(basis, basis.rank, basis.rank, len(radii) + 3)
+    layout = octant.sort_by_parity(basis, basis.rank, len(radii) + 3)
     tables = octant.tables(problem.radius, 1, basis.table_degree, len(radii) + 3, offsets.shape[1])
     (table,) = octant.volumes([layout], tables, dtype="float32")
     folded = np.asarray(jax.jit(octant.fold)(list(flat_map[position + offsets])))

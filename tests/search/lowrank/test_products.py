@@ -3,40 +3,48 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 
 from jaxfit.search.lowrank import products
 
 RANK, POSITIONS = 16, 64
 
 
-def random_factors(members, *, normalised):
-    """For two chunks of rotations. A cluster's weights are alike, and no variance is near the floor."""
+def random_factors(families, members, *, normalised):
+    """For two chunks of leaders. A cluster's weights are alike, and no variance is near the floor."""
     rng, clusters = np.random.default_rng(0), 2 * products.CHUNK // members
-    kernel = rng.uniform(0, 1, (clusters, members, RANK))
-    weights = rng.uniform(0, 0.1, (clusters, 1, RANK)) * rng.uniform(0.9, 1.1, kernel.shape)
-    features = [rng.uniform(0, scale, (RANK, POSITIONS)) for scale in (1, 0.2, 4)]
+    strengths = np.array([1, 0.1, 0.1, 0.1])[:families, None, None, None]
+    kernel = strengths * rng.uniform(0, 1, (families, clusters, members, RANK))
+    kernel[1:] *= rng.choice([-1, 1], (families - 1, clusters, members, 1))
+    weights = strengths * rng.uniform(0, 0.1, (clusters, 1, RANK)) * rng.uniform(0.9, 1.1, kernel.shape)
+    features = [rng.uniform(0, scale, (families, RANK, POSITIONS)) for scale in (1, 0.2, 4)]
     if normalised:
-        return products.Coefficients(kernel, weights), weights.mean(1), products.Features(*features)
+        return products.Coefficients(kernel, weights), weights.mean(2), products.Features(*features)
     return products.Coefficients(kernel, None), None, products.Features(-features[0])  # all scores negative
 
 
 def scores_with(kernel, weights, features):
+    def sums(coefficients, feature):
+        return np.tensordot(hadamard(len(kernel)), coefficients @ feature[:, None], 1)
+
     if weights is None:
-        return kernel @ features.product
-    return (
-        kernel @ features.product / np.sqrt(weights @ features.mean_square - (weights @ features.mean) ** 2)
-    )
+        return sums(kernel, features.product)
+    variance = sums(weights, features.mean_square) - sums(weights, features.mean) ** 2
+    return sums(kernel, features.product) / np.sqrt(variance)
 
 
 @pytest.mark.parametrize("normalised", [True, False])
-@pytest.mark.parametrize("members", [1, 8])
+@pytest.mark.parametrize(("families", "members"), [(1, 1), (1, 8), (4, 1), (4, 8)])
 @pytest.mark.parametrize("in_chunks", [True, False])
-def test_the_winner_is_the_best_member_of_the_best_cluster(in_chunks, members, normalised):
-    coefficients, shared_weights, features = factors = random_factors(members, normalised=normalised)
-    clusters, places, estimates = jax.jit(partial(products.best_rotations, in_chunks=in_chunks))(*factors)
+def test_the_winner_is_the_best_of_the_best_cluster(in_chunks, families, members, normalised):
+    factors = random_factors(families, members, normalised=normalised)
+    coefficients, shared_weights, features = factors
+    places, estimates = jax.jit(partial(products.best_rotations, in_chunks=in_chunks))(*factors)
 
-    shared = scores_with(coefficients.kernel, shared_weights[:, None] if normalised else None, features)
-    np.testing.assert_array_equal(clusters, shared.max(1).argmax(0))
-    of_members = scores_with(*coefficients, features)[clusters, :, np.arange(POSITIONS)]
-    np.testing.assert_array_equal(places, of_members.argmax(1))
-    np.testing.assert_allclose(estimates, of_members.max(1), rtol=1e-4)
+    shared = scores_with(coefficients.kernel, shared_weights[:, :, None] if normalised else None, features)
+    np.testing.assert_array_equal(places.clusters, shared.max((0, 2)).argmax(0))
+    within = scores_with(*coefficients, features)[:, places.clusters, :, np.arange(POSITIONS)]
+    np.testing.assert_array_equal(
+        places.images * members + places.members, within.reshape(POSITIONS, -1).argmax(1)
+    )
+    np.testing.assert_allclose(estimates, within.max((1, 2)), rtol=1e-4)
