@@ -13,8 +13,9 @@ LARGEST_GRID = 2**30  # voxels
 
 def grid_around(positions_xyz: np.ndarray, voxel_size: float, margin: float) -> DensityMap:
     """A grid with a voxel at the coordinate origin, and no values yet."""
-    first = np.floor((positions_xyz.min(0) - margin) / voxel_size).astype(int)
-    shape = np.ceil((positions_xyz.max(0) + margin) / voxel_size).astype(int) - first + 1
+    by_axis = positions_xyz.T.copy()  # NumPy is slow along an axis of three
+    first = np.floor((by_axis.min(1) - margin) / voxel_size).astype(int)
+    shape = np.ceil((by_axis.max(1) + margin) / voxel_size).astype(int) - first + 1
     if np.prod(shape, dtype=float) > LARGEST_GRID:
         raise InputError(
             f"the model spans {np.ptp(positions_xyz, axis=0).max():.0f} Å, too much for voxels of "

@@ -105,8 +105,8 @@ def density(
 ) -> np.ndarray:
     """`ops.density`, in single precision."""
     bordered_shape = tuple(size + 2 for size in shape_zyx)
-    index_zyx = ((positions_xyz - np.asarray(origin_xyz)) / voxel_size)[:, ::-1] + 1
-    corners = spreading.cell_corners(np, index_zyx, masses, voxel_size, bordered_shape)
+    by_axis_zyx = (positions_xyz.T[::-1].copy() - np.asarray(origin_xyz)[::-1, None]) / voxel_size + 1
+    corners = spreading.cell_corners(np, by_axis_zyx.T, masses, voxel_size, bordered_shape)
     spread = np.zeros(bordered_shape, np.float32)
     np.add.at(spread.ravel(), corners.voxels, corners.shares.astype(np.float32))
     return blur(spread, spreading.remaining_sigma_voxels(np, resolution, voxel_size))[1:-1, 1:-1, 1:-1]
@@ -126,7 +126,7 @@ def interpolate(values_zyx: np.ndarray, index_zyx: np.ndarray) -> np.ndarray:
         corner = corner * size + low
         fractions.append((inside - low).astype(values_zyx.dtype))
     steps = np.ravel_multi_index(tuple(np.indices((2, 2, 2))), bordered.shape)
-    values = bordered.ravel()[np.add.outer(steps, corner)]
+    values = bordered.take(np.add.outer(steps, corner), mode="clip")
     for fraction in fractions:
         values = values[0] + fraction * (values[1] - values[0])
     return values

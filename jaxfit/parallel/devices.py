@@ -72,11 +72,20 @@ def padded_size(size: float, *, on_gpu_at_least: int, multiple: int = 1) -> int:
     return -(-size // multiple) * multiple
 
 
-def replicate(tree: Any) -> Any:
-    """Put arrays on every local device, once, for use as `shared` in many calls."""
+def replicate(tree: Any, *, from_bytes: int = 0) -> Any:
+    """Put arrays on every local device, once, for use as `shared` in many calls.
+
+    NumPy arrays of less than `from_bytes` are left as they are.
+    """
     everywhere = _on_each(tuple(jax.local_devices()))
     leaves, structure = jax.tree.flatten(tree)
-    missing = [at for at, leaf in enumerate(leaves) if getattr(leaf, "sharding", None) != everywhere]
+
+    def stays(leaf: Any) -> bool:
+        if isinstance(leaf, np.ndarray | np.generic):
+            return leaf.nbytes < from_bytes
+        return getattr(leaf, "sharding", None) == everywhere
+
+    missing = [at for at, leaf in enumerate(leaves) if not stays(leaf)]
     for at, leaf in zip(missing, jax.device_put([leaves[at] for at in missing], everywhere), strict=True):
         leaves[at] = leaf
     return jax.tree.unflatten(structure, leaves)

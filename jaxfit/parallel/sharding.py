@@ -18,6 +18,7 @@ from jaxfit.parallel.exchange import gather_if_all_have, gloo_silenced
 from jaxfit.parallel.programs import jit_and_keep
 
 _AXIS = "devices"
+SMALL_BYTES = 4096  # a smaller array goes with each call, which is many times quicker than placing it
 
 
 class Deal(NamedTuple):
@@ -54,7 +55,7 @@ def stream(
     If a device runs out of memory, the batch is halved and the round is run again.
     """
     count = len(jax.tree.leaves(items)[0])
-    run, shared = _pmapped(kernel, tuple(sorted(options.items()))), replicate(shared)
+    run, shared = _pmapped(kernel, tuple(sorted(options.items()))), replicate(shared, from_bytes=SMALL_BYTES)
     own = np.sort([device.process_index for device in jax.devices()]) == jax.process_index()
     if own.sum() * jax.process_count() != len(own):
         raise InputError("the processes have different numbers of devices; give each the same number")

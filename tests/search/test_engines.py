@@ -12,7 +12,7 @@ from jaxfit.ops.rotation_sets import icosahedral_rotations, uniform_rotations
 from jaxfit.parallel import devices
 from jaxfit.search import engines
 from jaxfit.search.lowrank import engine as lowrank
-from jaxfit.search.lowrank import factors
+from jaxfit.search.lowrank import factors, products
 from jaxfit.settings import CHOICES, Settings
 
 
@@ -145,7 +145,7 @@ def test_the_way_that_a_gpu_takes_gives_the_same_peak_and_true_scores(monkeypatc
     problem, rotations = dense_problem(COARSE), uniform_rotations(1000)
     expected = engines.search("lowrank", problem, rotations, COARSE)
     as_on_gpu = {name: getattr(devices, name) for name in dir(devices)} | {"on_gpu": lambda: True}
-    for module in (lowrank, factors):
+    for module in (lowrank, factors, products):
         monkeypatch.setattr(module, "devices", SimpleNamespace(**as_on_gpu))
     found = engines.search("lowrank", problem, rotations, replace(COARSE, batch_size=256))
     assert (found.details["kernel"], expected.details["kernel"]) == ("xla-float16", "xla-float32")

@@ -11,7 +11,7 @@ from jaxfit.ops.rotation_sets import uniform_rotations
 from jaxfit.ops.sampling import box_offsets, pack_volume, rotate_cubes
 from jaxfit.ops.texture_model import sample_like_texture
 from jaxfit.search import engines, texture
-from jaxfit.search.lowrank import clusters, exact
+from jaxfit.search.lowrank import exact, hopper, products
 from jaxfit.settings import Settings
 
 pytestmark = pytest.mark.gpu
@@ -54,11 +54,30 @@ def test_engines_find_the_reference_peak(engine, rotation):
     assert found.scores.max() == pytest.approx(reference.scores.max(), abs=0.005)
 
 
-def test_a_fine_search_in_half_precision_loses_little_anywhere():
+@pytest.mark.parametrize(("families", "ranks"), [(4, (56, 48)), (4, (96, 64)), (1, (224, 192))])
+def test_the_mosaic_kernel_picks_the_clusters_that_plain_xla_picks(families, ranks):
+    rng, (rank, weights_rank) = np.random.default_rng(0), ranks
+    kernel = rng.normal(size=(families, 256, 8, rank)).astype(np.float16)
+    weights = rng.uniform(0, 1 / weights_rank, (families, 256, weights_rank)).astype(np.float16)
+    if not hopper.suits(kernel, weights):
+        pytest.skip("needs a Hopper card")
+    weights[1:] /= 8
+    sides = (rank, 1), (weights_rank, 1), (weights_rank, 8)
+    features = products.Features(
+        *(rng.uniform(0, top, (families, k, 1000)).astype(np.float16) for k, top in sides)
+    )
+    found, scores = jax.jit(hopper.best_clusters)(kernel, weights, features)
+    expected = np.array(jax.jit(products._cluster_scores)(kernel, weights, features))
+    np.testing.assert_allclose(scores, expected.max(0), rtol=3e-3)
+    np.testing.assert_allclose(expected[found, np.arange(1000)], expected.max(0), rtol=5e-3)
+
+
+@pytest.mark.parametrize("kind", ["uniform", "icosahedral"])
+def test_a_fine_search_in_half_precision_loses_little_anywhere(kind):
     settings = Settings(voxel=planted.VOXEL)
-    problem, rotations = dense_problem(settings), uniform_rotations(clusters.MANY_ROTATIONS)
+    problem, rotations = dense_problem(settings), jaxfit.ops.rotations(5, kind)
     reference, found = (engines.search(engine, problem, rotations, settings) for engine in ("fft", "lowrank"))
-    assert found.details["kernel"] == "xla-float16"
+    assert found.details["kernel"] in ("xla-float16", "mosaic-float16")
     assert (
         found.rotation_indices[found.scores.argmax()] == reference.rotation_indices[reference.scores.argmax()]
     )

@@ -48,7 +48,12 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
     winners = np.minimum(winners, len(rotations) - 1)  # saved state may name the copies that pad the last
 
     scores = exact_scores(problem, rotations, np.arange(problem.position_count), winners)
-    details = {"kernel": f"xla-{dtype}", "batch_size": batch_size, **_accuracy(bases, estimates, scores)}
+    back_end = "mosaic" if products.way_for(factors.coefficients) == products.BY_MOSAIC else "xla"
+    details = {
+        "kernel": f"{back_end}-{dtype}",
+        "batch_size": batch_size,
+        **_accuracy(bases, estimates, scores),
+    }
 
     if settings.dense:  # otherwise refinement follows, which makes up for a neighbouring rotation
         near_peaks = near_best_peaks(problem, scores)
@@ -98,7 +103,7 @@ def _estimate_winners(
         problem.flat_positions,
         batch_size=batch_size,
         start=int(state["done"]),
-        on_gpu=devices.on_gpu(),
+        way=products.way_for(factors.coefficients),
     )
     for finished in rounds:
         start, done = int(state["done"]), finished.done
@@ -109,13 +114,12 @@ def _estimate_winners(
     return state["winners"], state["estimates"]
 
 
-def _winners_at(factors: Factors, flat_positions: jax.Array, *, on_gpu: bool) -> tuple[jax.Array, jax.Array]:
+def _winners_at(factors: Factors, flat_positions: jax.Array, *, way: str) -> tuple[jax.Array, jax.Array]:
     """One device's share of a round of `_estimate_winners`."""
-    features = features_at(
-        factors, flat_positions, apart=on_gpu and factors.rotation_indices.size > FEW_ROTATIONS
-    )
+    apart = way != products.IN_CHUNKS and factors.rotation_indices.size > FEW_ROTATIONS
+    features = features_at(factors, flat_positions, apart=apart)
     places, estimates = products.best_rotations(
-        factors.coefficients, factors.shared_weights, features, in_chunks=not on_gpu
+        factors.coefficients, factors.shared_weights, features, way=way
     )
     indices = factors.rotation_indices[places]
     return jnp.maximum(indices, ~indices), estimates

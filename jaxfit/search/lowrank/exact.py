@@ -55,7 +55,7 @@ def exact_scores(
         positions: For each pose, an index into the problem's positions.
         rotation_indices: For each pose, an index into `rotations`.
     """
-    task, on_gpu = devices.resident(problem, "exact", lambda: _make_task(problem)), devices.on_gpu()
+    task, on_gpu = devices.kept(problem, "exact", lambda: _make_task(problem)), devices.on_gpu()
     leaders = leaders_of(rotations, task.flat_map.dtype)
     groups, slots = group_poses(
         problem.flat_positions[positions], rotation_indices, orbits_of(rotations), leaders
@@ -98,7 +98,10 @@ def _make_task(problem: Problem) -> _Task:
         return list(np.pad(offsets_zyx, padding, constant_values=FAR_OUTSIDE * problem.radius))
 
     return _Task(
-        cubes=[pack_volume(cube, at_least=cube_voxels) for cube in problem.cubes],
+        cubes=devices.replicate(
+            [pack_volume(cube, at_least=cube_voxels) for cube in problem.cubes],
+            from_bytes=sharding.SMALL_BYTES,
+        ),
         template_mean=np.vdot(template, mask) / mask.sum(),
         offsets_zyx=devices.resident(offsets_zyx, size, padded_offsets),
         strides_zyx=problem.flat_offsets(np.eye(3, dtype=np.int32)),

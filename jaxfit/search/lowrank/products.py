@@ -12,10 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxfit.ops.scores import inverse_spread
+from jaxfit.parallel import devices
 from jaxfit.search.half_turns import hadamard
+from jaxfit.search.lowrank import hopper
 
 BLOCK = 128  # clusters; a place among them takes the lowest 7 of a float's 23 bits of fraction
 CHUNK = 8 * BLOCK  # leaders that a CPU scores at a time; their number must be a multiple of this
+IN_CHUNKS, AT_ONCE, BY_MOSAIC = "in chunks", "at once", "by Mosaic GPU"
 
 
 class Coefficients(NamedTuple):
@@ -41,13 +44,22 @@ class Places(NamedTuple):
     members: jax.Array
 
 
+def way_for(coefficients: Coefficients) -> str:
+    """A CPU takes the clusters in chunks, whose scores stay in its cache. A GPU takes them all at once."""
+    if not devices.on_gpu():
+        return IN_CHUNKS
+    kernel, weights = coefficients
+    is_fine_ncc = kernel.shape[2] > 1 and weights is not None  # a coarse search is over before it is compiled
+    return BY_MOSAIC if is_fine_ncc and hopper.suits(kernel, weights) else AT_ONCE
+
+
 def all_scores(coefficients: Coefficients, features: Features) -> jax.Array:
     """Every estimate, of shape (images, clusters, members, positions)."""
     return _scores("fcmk,fkp->fcmp", coefficients, features)
 
 
 def best_rotations(
-    coefficients: Coefficients, shared_weights: jax.Array | None, features: Features, *, in_chunks: bool
+    coefficients: Coefficients, shared_weights: jax.Array | None, features: Features, *, way: str
 ) -> tuple[Places, jax.Array]:
     """For each position the rotation that has the best estimate, and that estimate.
 
@@ -58,9 +70,11 @@ def best_rotations(
     where w̄ is the mean of its members' weights. `shared_weights` (families, clusters, rank) are the
     coefficients of w̄. Only in that cluster does each member get a denominator of its own.
 
-    A GPU scores all clusters at once. A CPU does it `in_chunks`, whose scores stay in its cache.
+    The `way` is from `way_for`.
     """
-    if in_chunks:
+    if way == BY_MOSAIC:
+        clusters, estimates = hopper.best_clusters(coefficients.kernel, shared_weights, features)
+    elif way == IN_CHUNKS:
         clusters, estimates = _best_clusters_in_chunks(coefficients.kernel, shared_weights, features)
     else:
         scores = _cluster_scores(coefficients.kernel, shared_weights, features)

@@ -35,11 +35,11 @@ def scores_with(kernel, weights, features):
 
 @pytest.mark.parametrize("normalised", [True, False])
 @pytest.mark.parametrize(("families", "members"), [(1, 1), (1, 8), (4, 1), (4, 8)])
-@pytest.mark.parametrize("in_chunks", [True, False])
-def test_the_winner_is_the_best_of_the_best_cluster(in_chunks, families, members, normalised):
+@pytest.mark.parametrize("way", [products.IN_CHUNKS, products.AT_ONCE])
+def test_the_winner_is_the_best_of_the_best_cluster(way, families, members, normalised):
     factors = random_factors(families, members, normalised=normalised)
     coefficients, shared_weights, features = factors
-    places, estimates = jax.jit(partial(products.best_rotations, in_chunks=in_chunks))(*factors)
+    places, estimates = jax.jit(partial(products.best_rotations, way=way))(*factors)
 
     shared = scores_with(coefficients.kernel, shared_weights[:, :, None] if normalised else None, features)
     np.testing.assert_array_equal(places.clusters, shared.max((0, 2)).argmax(0))
