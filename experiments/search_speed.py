@@ -137,6 +137,7 @@ def main() -> None:
     parser.add_argument("--engines", nargs="+", choices=engines.ENGINES, default=list(engines.ENGINES))
     parser.add_argument("--no-pytme", action="store_true", help="leave pyTME out")
     args = parser.parse_args()
+    runtime.reuse_memory()  # as every command does
     runtime.configure()
     table, ceiling = Table(args.output), matrix_product_rate()
     for side in args.sides:

@@ -11,6 +11,9 @@ from pathlib import Path
 from jaxfit.parallel import gpus
 from jaxfit.parallel.watch import in_background
 
+# After each call outside Python, a thread waits this long for the interpreter's lock; by default 5 ms.
+SWITCH_SECONDS = 0.0005
+
 _starting: Future | None = None
 
 
@@ -19,6 +22,7 @@ def wake_gpu() -> None:
     platforms = os.environ.get("JAX_PLATFORMS") or "gpu"
     has_plugin = any(any(Path(folder).glob("jax_plugins/xla_cuda*")) for folder in sys.path)
     if has_plugin and platforms.startswith(("gpu", "cuda")) and "JAX_CUDA_VISIBLE_DEVICES" not in os.environ:
+        sys.setswitchinterval(SWITCH_SECONDS)
         in_background(gpus.wake_first_gpu)
 
 

@@ -9,7 +9,7 @@ import os
 import pickle
 import threading
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, partial
@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.experimental import serialize_executable
 
 from jaxfit.ops.scores import SCORES
@@ -83,7 +82,7 @@ def load_ahead(devices_started: Future) -> Future[None]:
             for path in _last_used_first(folder.glob(f"{_circumstances()}-*"))[:LOADED_AHEAD]:
                 _loading[path] = in_background(partial(_load, path))
 
-    _source_digest()  # on another thread, each of its many reads would wait for the interpreter's lock
+    _source_digest()  # on another thread, each of its many system calls would wait for the interpreter's lock
     return in_background(start_loading)
 
 
@@ -111,10 +110,20 @@ def _kind_of(leaf: Any) -> Hashable:
 
 @cache
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    if (optax := find_spec("optax")) and optax.origin:  # it states its version, and is slow to import
-        sources.append(Path(optax.origin))
-    return digest(np.frombuffer(b"".join(path.read_bytes() for path in sources), np.uint8))
+    """Of each file's size and time, by which Python knows its own bytecode. Reading them takes far longer."""
+    sources = list(_sources(str(Path(__file__).parents[1])))
+    if (optax := find_spec("optax")) and optax.origin:  # it is slow to import, and so to ask its version
+        sources.append(optax.origin)
+    states = {source: os.stat(source) for source in sources}  # noqa: PTH116
+    return digest(sorted((source, state.st_size, state.st_mtime_ns) for source, state in states.items()))
+
+
+def _sources(folder: str) -> Iterator[str]:
+    for entry in list(os.scandir(folder)):
+        if entry.name.endswith(".py"):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _sources(entry.path)
 
 
 @cache

@@ -44,7 +44,7 @@ def cells_near_mask(cells: Cells) -> jax.Array:
 
 def are_touched(near_mask: jax.Array, side: Any, rotations: jax.Array, corners_zyx: Any) -> jax.Array:
     """Of shape (rotations, bricks). `side` is that of the packed cube, with its border."""
-    whole = jnp.rint(rotations * 2**FRACTION_BITS).astype(jnp.int32)
+    whole = jnp.rint(rotations.astype(jnp.float32) * 2**FRACTION_BITS).astype(jnp.int32)
     z, y, x = (2 * along + 1 for along in corners_zyx)  # in half voxels
 
     def probe(x: jax.Array) -> jax.Array:

@@ -12,14 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.errors import is_out_of_memory
 from jaxfit.ops.sampling import PackedVolume, pack_volume, take
 from jaxfit.ops.scores import ncc
-from jaxfit.ops.sizes import round_down_to_power_of_two, round_up
+from jaxfit.ops.sizes import pad_to, round_down_to_power_of_two, round_up
 from jaxfit.parallel import devices, sharding
 from jaxfit.search.half_turns import SIGNS_XYZ
 from jaxfit.search.lowrank import bricks, cells
-from jaxfit.search.lowrank.clusters import leaders_of, orbits_of
-from jaxfit.search.lowrank.groups import Groups, group_poses
+from jaxfit.search.lowrank.clusters import MANY_ROTATIONS, clusters_of, leaders_of, orbits_of
+from jaxfit.search.lowrank.groups import Groups, group_on_device, group_poses
 from jaxfit.search.problem import Problem, ball_offsets
 
 GPU_ROUND, CPU_ROUND = 16384, 2048  # groups that a device takes at a time
@@ -28,6 +29,7 @@ GPU_TURNED_POINTS, CPU_TURNED_POINTS = 2**27, 2**17
 MOST_TURNED = 4096  # templates, so that a small job stays small
 STEPS_PER_TURNING = 4  # the groups are summed in steps this much smaller, so that few of them are padding
 LEAST_GPU_POINTS = 2**13  # smaller balls are padded to this on a GPU, and share one compiled program
+LEAST_GPU_POSES = 2**16  # likewise for the poses that it sorts
 POINTS_MULTIPLE = 32
 BRICKS_FROM_RADIUS = 18  # voxels; in a smaller ball, the mask touches most of the bricks
 GPU_PROBED_BRICKS, CPU_PROBED_BRICKS = 2**27, 2**22  # at a time, over all rotations; each takes a few bytes
@@ -56,25 +58,44 @@ def exact_scores(
         rotation_indices: For each pose, an index into `rotations`.
     """
     task, on_gpu = devices.kept(problem, "exact", lambda: _make_task(problem)), devices.on_gpu()
-    leaders = leaders_of(rotations, task.flat_map.dtype)
-    groups, slots = group_poses(
-        problem.flat_positions[positions], rotation_indices, orbits_of(rotations), leaders
-    )
-    brick_count, point_count = None, len(task.offsets_zyx[0])
-    if _uses_bricks(problem):
-        brick_count = _most_bricks(problem, task, leaders)
-        point_count = brick_count * bricks.VOXELS
+    leaders, flat_positions = leaders_of(rotations, task.flat_map.dtype), problem.flat_positions[positions]
+    brick_count = _brick_count(problem, task, rotations) if _uses_bricks(problem) else None
+    point_count = brick_count * bricks.VOXELS if brick_count else len(task.offsets_zyx[0])
     turned_points = GPU_TURNED_POINTS if on_gpu else CPU_TURNED_POINTS
-    scores = sharding.map_items(
-        _score_groups,
-        task,
-        groups,
-        batch_size=GPU_ROUND if on_gpu else CPU_ROUND,
-        turned_at_once=min(round_down_to_power_of_two(turned_points / point_count), MOST_TURNED),
-        brick_count=brick_count,
-        normalised=problem.template.normalised,
-    )
-    return scores.ravel()[slots]
+    options: dict[str, Any] = {
+        "turned_at_once": min(round_down_to_power_of_two(turned_points / point_count), MOST_TURNED),
+        "brick_count": brick_count,
+        "normalised": problem.template.normalised,
+    }
+    if on_gpu and jax.device_count() == 1 and len(rotations) >= MANY_ROTATIONS:
+        try:
+            return _scores_on_one_gpu(task, rotations, flat_positions, rotation_indices, options)
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_memory(error):  # otherwise the way below takes smaller batches
+                raise
+    groups, slots = group_poses(flat_positions, rotation_indices, orbits_of(rotations), leaders)
+    batch_size = GPU_ROUND if on_gpu else CPU_ROUND
+    return sharding.map_items(_score_groups, task, groups, batch_size=batch_size, **options).ravel()[slots]
+
+
+def _scores_on_one_gpu(
+    task: _Task,
+    rotations: np.ndarray,
+    flat_positions: np.ndarray,
+    rotation_indices: np.ndarray,
+    options: dict[str, Any],
+) -> np.ndarray:
+    """The groups never leave the device, since none has to be dealt out."""
+    leaders, count = leaders_of(rotations, task.flat_map.dtype), len(flat_positions)
+    tables = devices.resident(leaders, "grouping", lambda: (orbits_of(rotations), leaders.copy()))
+    size = round_up(max(count, LEAST_GPU_POSES))
+    poses = [pad_to(one.astype(np.int32, copy=False), size) for one in (flat_positions, rotation_indices)]
+    group = devices.jitted(group_on_device, round_size=GPU_ROUND)
+    rounds, slots, group_count = group(*poses, np.int32(count), *tables)
+    slots.copy_to_host_async()
+    score = devices.jitted(_score_groups, **options)
+    scores = [score(task, groups) for groups in rounds[: -(-int(group_count) // GPU_ROUND)]]
+    return np.concatenate(jax.device_get(scores)).take(np.asarray(slots)[:count])
 
 
 def _uses_bricks(problem: Problem) -> bool:
@@ -109,20 +130,28 @@ def _make_task(problem: Problem) -> _Task:
     )
 
 
-def _most_bricks(problem: Problem, task: _Task, leaders: np.ndarray) -> int:
+def _brick_count(problem: Problem, task: _Task, rotations: np.ndarray) -> int:
     """Room for the bricks that the mask touches in any of the rotations. They are counted once."""
-    counts = devices.kept(leaders, "bricks", WeakKeyDictionary)
+    counts = devices.kept(rotations, "bricks", WeakKeyDictionary)
     if problem not in counts:
+        leaders = clusters_of(rotations).rotations
         probed = GPU_PROBED_BRICKS if devices.on_gpu() else CPU_PROBED_BRICKS
         at_once = round_down_to_power_of_two(probed / len(task.offsets_zyx[0]))
-        counts[problem] = sharding.map_items(_count_bricks, task, leaders, batch_size=at_once).max()
-    return round_up(int(counts[problem]), per_octave=8)
+        counts[problem] = int(
+            devices.jitted(_most_bricks, at_once=at_once)(task.cubes, task.offsets_zyx, leaders)
+        )
+    return round_up(counts[problem], per_octave=8)
 
 
-def _count_bricks(task: _Task, rotations: jax.Array) -> jax.Array:
-    near_mask = bricks.cells_near_mask(cells.make_cells(*task.cubes))
-    side = task.cubes[0].shape_zyx[0]
-    return bricks.are_touched(near_mask, side, rotations, task.offsets_zyx).sum(1, dtype=jnp.int32)
+def _most_bricks(
+    cubes: list[PackedVolume], corners_zyx: Any, rotations: jax.Array, *, at_once: int
+) -> jax.Array:
+    near_mask, side = bricks.cells_near_mask(cells.make_cells(*cubes)), cubes[0].shape_zyx[0]
+
+    def count(rotation: jax.Array) -> jax.Array:
+        return bricks.are_touched(near_mask, side, rotation[None], corners_zyx).sum(dtype=jnp.int32)
+
+    return jax.lax.map(count, rotations.reshape(-1, 3, 3), batch_size=at_once).max()
 
 
 def _score_groups(

@@ -1,7 +1,10 @@
 """Poses sorted into groups that can share one turned template."""
 
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.search.half_turns import Orbits
@@ -55,12 +58,54 @@ def group_poses(
     return groups, slots
 
 
+def group_on_device(
+    flat_positions: jax.Array,
+    rotation_indices: jax.Array,
+    pose_count: jax.Array,
+    orbits: Orbits,
+    leaders: jax.Array,
+    *,
+    round_size: int,
+) -> tuple[list[Groups], jax.Array, jax.Array]:
+    """`group_poses` for a GPU, which sorts far sooner than its host. Only the first poses are real.
+
+    Returns rounds of `round_size` groups, each pose's slot, and the number of groups. Copies of the last
+    group fill up the rounds, of which there are enough for any poses.
+    """
+    size, beyond = len(flat_positions), len(leaders)
+    capacity = round_size * -(-(size // GROUP + min(size, beyond)) // round_size)
+    places = jnp.arange(size, dtype=jnp.int32)
+    keys = jnp.where(places < pose_count, orbits.leader_of[rotation_indices], beyond)
+    keys, order = jax.lax.sort((keys, places), num_keys=1)
+
+    # Going down the sorted poses, a group begins with each new leader, and after every GROUP of its poses.
+    is_new = jnp.diff(keys, prepend=-1) > 0
+    members = (places - jax.lax.cummax(jnp.where(is_new, places, 0))) % GROUP
+    numbers, ranks = (jnp.cumsum(flags, dtype=jnp.int32) - 1 for flags in (members == 0, is_new))
+    sorted_slots = jnp.where(keys < beyond, numbers * GROUP + members, capacity * GROUP)
+    last = numbers[pose_count - 1]
+    kept = jnp.minimum(jnp.arange(capacity, dtype=jnp.int32), last)
+
+    def in_slots(values: jax.Array) -> jax.Array:
+        filled = jnp.full(capacity * GROUP, values[0]).at[sorted_slots].set(values, mode="drop")
+        return filled.reshape(capacity, GROUP)[kept]
+
+    groups = Groups(
+        numbers=kept,
+        ranks=in_slots(ranks)[:, 0],
+        rotations=leaders[in_slots(keys)[:, 0]],
+        flat_positions=in_slots(flat_positions[order]),
+        images=in_slots(orbits.image_of[rotation_indices[order]]) if len(orbits.indices) > 1 else None,
+    )
+    firsts = range(0, capacity, round_size)
+    rounds = [jax.tree.map(itemgetter(slice(first, first + round_size)), groups) for first in firsts]
+    return rounds, jnp.zeros_like(places).at[order].set(sorted_slots, unique_indices=True), last + 1
+
+
 def _stable_order(keys: np.ndarray) -> np.ndarray:
     """`np.argsort(keys, kind="stable")` for keys of 32 bits, but several times as fast.
 
-    NumPy sorts keys of 16 bits by their digits. Any other key goes into the high half of a 64-bit integer
-    and its index into the low half. A plain sort then orders both.
+    Each key goes into the high half of a 64-bit integer and its index into the low half. A plain sort
+    then orders both.
     """
-    if keys.max() < 2**16:
-        return np.argsort(keys.astype(np.uint16), kind="stable")
     return np.sort(keys.astype(np.int64) << 32 | np.arange(len(keys))) & 0xFFFFFFFF
