@@ -5,7 +5,7 @@ config:
   score: ncc-laplacian
   core_weighted: false
   angle: 5
-  voxel: null
+  voxel: 1
   rotation_set: icosahedral
   engine: auto
   rotation: trilinear
@@ -82,6 +82,6 @@ inputs:
   atoms: bf4363b2492d47a7
 devices:
   platform: gpu
-  kind: NVIDIA H100 80GB HBM3
+  kind: NVIDIA H200
   count: 1
   processes: 1
