@@ -10,7 +10,7 @@ In the order in which a search uses them:
     factors.py    pads both sides of the products to few sizes, for the devices
     products.py   multiplies them, and finds each position's best rotation
     hopper.py     does most of that in one kernel, on the GPUs that can
-    exact.py      scores the chosen poses by direct sums
+    exact.py      has the chosen poses scored exactly, by direct_sums.py
     groups.py     sorts those poses into groups that share a turned template
     bricks.py     finds the parts of the ball that its mask touches
     cells.py      turns the template for those sums
