@@ -80,7 +80,7 @@ def make_body(positions_xyz: np.ndarray, masses: np.ndarray) -> Body:
     centred = positions_xyz - centre
     axes = np.linalg.eigh((centred.T * masses) @ centred).eigenvectors
     along = centred @ axes
-    axes *= np.where(masses @ (along * along * along) < 0, -1, 1)  # a power takes fifty times as long
+    axes *= np.where(masses @ (along * along * along) < 0, -1, 1)  # NumPy's power is slow
     axes[:, 0] = np.cross(axes[:, 1], axes[:, 2])
     return Body(centred @ axes, masses, axes, centre)
 

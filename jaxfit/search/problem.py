@@ -78,7 +78,7 @@ class Problem:
     def _border(self) -> int:
         """Voxels of zeros round a flat map; of few sizes, so that many templates share one copy.
 
-        It is no wider than the balls need, since sums are twice as fast while a map fits a GPU's cache.
+        It is no wider than the balls need, since XLA copies what it reads of a map beyond a GPU's cache.
         """
         margin = min(*self.span_zyx[0], *(self.allowed_zyx.shape - self.span_zyx[1] - 1))
         return round_up(max(self.radius - margin, 16), per_octave=4)

@@ -113,11 +113,7 @@ def _place(basis: Basis, families: int, least_gpu_rank: int) -> _Placed:
     padded_rank = devices.padded_size(
         families * int(np.bincount(of_volumes).max()), on_gpu_at_least=least_gpu_rank, multiple=RANK_MULTIPLE
     )
-    places = np.empty(basis.rank, np.int32)
-    for family in range(families):
-        members = of_volumes == family
-        places[members] = family * padded_rank // families + np.arange(members.sum())
-    return _Placed(basis, places, families, padded_rank)
+    return _Placed(basis, octant.rows_by_kind(of_volumes, padded_rank // families), families, padded_rank)
 
 
 def _coefficients(

@@ -55,11 +55,17 @@ class Layout(NamedTuple):
     rows: np.ndarray  # (rank,), where each volume went, counted through both axes
 
 
+def rows_by_kind(kinds: np.ndarray, depth: int) -> np.ndarray:
+    """Where each volume goes in a table that has `depth` rows for each kind, such as a parity or a family."""
+    rows = np.empty(len(kinds), np.int32)
+    for kind in range(kinds.max() + 1):
+        members = kinds == kind
+        rows[members] = kind * depth + np.arange(members.sum())
+    return rows
+
+
 def sort_by_parity(basis: Basis, depth: int, shell_count: int) -> Layout:
-    rows, parities = np.empty(basis.rank, np.int32), parities_of(basis)
-    for parity in range(PARITIES):
-        members = parities == parity
-        rows[members] = parity * depth + np.arange(members.sum())
+    rows = rows_by_kind(parities_of(basis), depth)
     profiles = np.zeros((PARITIES * depth, shell_count), np.float32)
     indices = np.zeros(PARITIES * depth, np.int32)
     profiles[rows, : basis.profiles.shape[1]] = basis.profiles
