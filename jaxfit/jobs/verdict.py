@@ -24,6 +24,7 @@ class Ranking(NamedTuple):
     poses: Poses
     z_scores: np.ndarray
     leads: np.ndarray
+    relative_leads: np.ndarray
 
 
 class Evidence(NamedTuple):
@@ -103,9 +104,8 @@ def significances(support: Support, mass: float, resolution: float) -> np.ndarra
 def weigh_evidence(ranking: Ranking, support: Support, mass: float, resolution: float) -> Evidence:
     shares_of_best = support.well_fitting / max(support.well_fitting[0], 1e-6)
     over_chance = significances(support, mass, resolution)
-    relative_leads = ranking.leads / np.maximum(ranking.z_scores, 1)
     return Evidence(
-        ranking.z_scores, ranking.leads, relative_leads, over_chance, shares_of_best, support.shares
+        ranking.z_scores, ranking.leads, ranking.relative_leads, over_chance, shares_of_best, support.shares
     )
 
 
@@ -115,7 +115,8 @@ def rank_solutions(
     """From poses (best first), up to `count` separate solutions.
 
     A pose's lead is the largest drop in z anywhere below it, so copies that tie share the drop after
-    the last of them; but it is no more than its margin over another pose in the same density.
+    the last of them; but it is no more than its margin over another pose in the same density. Relative to z, a
+    shared drop is measured against the best pose that shares it, or the worse would seem the surer.
     """
     overlap = overlaps(body, poses)
     same = _distances(body.pose_coordinates(poses)) < SAME_BASIN * body.gyration_radius
@@ -126,12 +127,14 @@ def rank_solutions(
     z = z_scores(poses.scores, background, normalised=normalised)
     drops = z - np.append(z[1:], min(z[-1], LEAST_Z))
     margins = z - np.where(same_site, z, -np.inf).max(1)
-    leads = np.minimum(np.maximum.accumulate(drops[::-1])[::-1], margins)
+    shared, units = np.maximum.accumulate(drops[::-1])[::-1], np.maximum(z, 1)
+    leads = np.minimum(shared, margins)
+    relative_leads = np.minimum(shared / units[np.searchsorted(-shared, -shared)], margins / units)
 
     # A clear loser at one site must not push the winner of another down the list.
     last_site = max([index for index in _unsuppressed(same_site) if z[index] >= LEAST_Z], default=0)
-    shown = np.flatnonzero((margins > -CLOSE_RIVAL) | (np.arange(len(z)) > last_site))
-    return Ranking(poses.take(shown[:count]), z[shown[:count]], leads[shown[:count]])
+    shown = np.flatnonzero((margins > -CLOSE_RIVAL) | (np.arange(len(z)) > last_site))[:count]
+    return Ranking(poses.take(shown), z[shown], leads[shown], relative_leads[shown])
 
 
 def overlaps(body: Body, poses: Poses) -> np.ndarray:

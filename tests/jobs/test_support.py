@@ -7,10 +7,12 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit.cli.terminal import print_ranges
 from jaxfit.jobs.support import measure_support
-from jaxfit.jobs.verdict import Evidence, significances
+from jaxfit.jobs.verdict import Evidence, rank_solutions, significances
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import simulate_density
 from jaxfit.models.atoms import atom_table
+from jaxfit.models.body import make_body
+from jaxfit.models.poses import Poses
 from jaxfit.models.ranges import Residues, range_lengths
 from jaxfit.models.reading import model_from_structure
 from jaxfit.models.residues import body_of_atoms
@@ -115,3 +117,13 @@ def test_what_each_measure_holds_back(changes, verdict):
         z_scores=20, leads=15, relative_leads=0.75, significances=3, shares_of_best=1, supported=1
     )
     assert Evidence(*np.array(clear._replace(**changes))[:, None]).verdicts() == [verdict]
+
+
+def test_of_copies_that_share_a_lead_the_worse_never_seem_the_surer():
+    """As in a rotor, where look-alikes' sites score a little less than the true ones."""
+    body = make_body(planted.model().positions_xyz, planted.model().masses)
+    scores = np.array([20, 19, 18, 17, 16, 12.5, 12, 10, 8, 6, 4])
+    poses = Poses(np.tile(np.eye(3), (len(scores), 1, 1)), 100.0 * np.outer(scores, [1, 0, 0]), scores)
+    ranking = rank_solutions(body, poses, np.linspace(-1, 1, 99) / 0.682, 6, normalised=False)
+    np.testing.assert_allclose(ranking.leads, [3.5] * 5 + [2])
+    np.testing.assert_allclose(ranking.relative_leads, [3.5 / 20] * 5 + [2 / 12.5])
