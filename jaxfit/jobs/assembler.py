@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.jobs.fit import Fit, fit_body
+from jaxfit.jobs.fit import Fit, fit_body, look_closer
 from jaxfit.jobs.selection import CLASH, Candidate, best_set, clash, overlap_shares
 from jaxfit.jobs.support import Support
 from jaxfit.jobs.verdict import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, shares_in_density
@@ -52,6 +52,7 @@ class Assembler:
     contested: set[int] = field(default_factory=set)  # models with more confident fits than copies
     confident_fits: list[Candidate] = field(default_factory=list)  # of all searches, placed or not
     _first_supports: dict[int, Support] = field(default_factory=dict)  # of each model's first best pose
+    _coarse_fits: dict[int, tuple[int, Fit]] = field(default_factory=dict)  # and how many were placed then
     _looked_closely: dict[int, bool] = field(default_factory=dict)  # and whether that found anything
 
     def place_all(self) -> None:
@@ -130,9 +131,10 @@ class Assembler:
         expected = self.copies[model] and wanted
         expected = expected or min(int(molecule_mass(residual) / body.masses.sum()), MOST_AT_ONCE)
         settings = replace(self.settings, solutions=max(10, expected + 4))
-        closely = self._looked_closely.get(model, False)
-        effort = 1.0 if self.copies[model] else self.open_effort
-        found = fit_body(residual, body, settings, self.monitor, effort=closely * effort)
+        found, closely = self._coarse_fit(model, residual, settings), self._looked_closely.get(model, False)
+        if closely:
+            effort = 1.0 if self.copies[model] else self.open_effort
+            found = look_closer(found, settings, self.monitor, effort=effort)
         self.best_significance = max(self.best_significance, found.evidence.significances[0])
         if not any(c.model == model for c in self.placed):
             self._first_supports[model] = found.support.take([0])
@@ -165,6 +167,13 @@ class Assembler:
         if closely:
             self._looked_closely[model] = bool(candidates)
         return candidates
+
+    def _coarse_fit(self, model: int, residual: Target, settings: Settings) -> Fit:
+        """It is made anew only once more has been placed."""
+        if self._coarse_fits.get(model, (None,))[0] != len(self.placed):
+            found = fit_body(residual, self.bodies[model], settings, self.monitor, effort=0)
+            self._coarse_fits[model] = len(self.placed), found
+        return self._coarse_fits[model][1]
 
     def _unlike_a_copy(self, model: int, found: Fit, index: int) -> str:
         """With no number to stop at, a pose must stand out, and fit as the model's first copy did."""

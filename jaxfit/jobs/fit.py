@@ -13,7 +13,14 @@ from jaxfit.jobs.copies import with_copies
 from jaxfit.jobs.plan import LONGER_STEPS, Plan, make_plan
 from jaxfit.jobs.results import Solution
 from jaxfit.jobs.support import Support, measure_support
-from jaxfit.jobs.verdict import STANDS_OUT, Evidence, rank_solutions, shares_in_density, weigh_evidence
+from jaxfit.jobs.verdict import (
+    SAME_BASIN,
+    STANDS_OUT,
+    Evidence,
+    rank_solutions,
+    shares_in_density,
+    weigh_evidence,
+)
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
@@ -76,6 +83,13 @@ class Fit:
         apart = body.pose_coordinates(self.search.candidates(LEADERS)) - body.pose_coordinates(self.poses)[0]
         return bool(np.linalg.norm(apart, axis=1).min() < FORESEEN * body.gyration_radius)
 
+    def confirms(self, coarser: "Fit") -> bool:
+        """Whether both have the same best fit, and it is above chance."""
+        body = self.search.body
+        apart = body.pose_coordinates(self.poses)[0] - body.pose_coordinates(coarser.poses)[0]
+        is_same = np.linalg.norm(apart) < SAME_BASIN * body.gyration_radius
+        return bool(is_same) and self.evidence.verdicts()[0] != "unreliable"
+
     def describe(self) -> dict[str, Any]:
         """What was chosen and measured on the way."""
         return {
@@ -122,7 +136,7 @@ def fit_body(
     """
     monitor = monitor or Monitor()
     first = _fit_with(target, body, make_plan(target, body, settings), settings, monitor, seeds)
-    return _look_closer(first, settings, monitor, effort=effort)
+    return look_closer(first, settings, monitor, effort=effort)
 
 
 def fit_each_hand(target: Target, body: Body, settings: Settings, monitor: Monitor) -> dict[str, Fit]:
@@ -142,14 +156,14 @@ def fit_other_hand(mirrored: Target, body: Body, settings: Settings, monitor: Mo
     plan = plan_within(FOR_THE_OTHER_HAND, mirrored, body, settings)
     plan = plan or make_plan(mirrored, body, settings, steps=LONGER_STEPS[-1])
     first = _fit_with(mirrored, body, plan, settings, monitor)
-    return _look_closer(first, settings, monitor, allowance=FOR_THE_OTHER_HAND - first.cost)
+    return look_closer(first, settings, monitor, allowance=FOR_THE_OTHER_HAND - first.cost)
 
 
 def _settle(first: Fit, settings: Settings, monitor: Monitor) -> Fit:
     """Finer searches as far as the allowance goes, and then the copies that those may have missed."""
     target, body = first.target, first.search.body
     wider = replace(settings, candidates=MORE_CANDIDATES * settings.candidates)
-    found = _look_closer(first, wider, monitor, allowance=FOR_FINER_SEARCHES)
+    found = look_closer(first, wider, monitor, allowance=FOR_FINER_SEARCHES)
     if found is first and not first.stands_out and first.plan.resolution > target.resolution:
         found = _refined(target, first.plan, first.search, wider, monitor)
     if not found.stands_out or settings.solutions == 1:
@@ -159,7 +173,7 @@ def _settle(first: Fit, settings: Settings, monitor: Monitor) -> Fit:
     return _judged(target, found.plan, found.search, finalists, found.background, settings, monitor)
 
 
-def _look_closer(
+def look_closer(
     first: Fit, settings: Settings, monitor: Monitor, *, effort: float = 1.0, allowance: float = math.inf
 ) -> Fit:
     target, body, found, last = first.target, first.search.body, first, first
@@ -175,10 +189,12 @@ def _look_closer(
         )
         if finer is None:
             break
-        last = _fit_with(target, body, finer, settings, monitor)
+        coarser, last = last, _fit_with(target, body, finer, settings, monitor)
         allowance -= last.cost
         if last.best_score > 0.99 * found.best_score:  # with the same best fit, it has more of the others
             found = last
+        if last.confirms(coarser) and not last.stands_out:  # it has close rivals, which no search removes
+            break
     return found
 
 

@@ -71,3 +71,23 @@ def test_a_copy_that_the_searches_missed_is_found_by_the_density_of_another(monk
     assert errors_of_confident_fits()[1] > 10
     monkeypatch.setattr(fit.Fit, "was_foreseen", lambda _: False)
     assert max(errors_of_confident_fits()) < 1
+
+
+@pytest.mark.parametrize(
+    ("z_score", "shift", "searches"), [(20, 0, 1), (20, 30, 2), (3, 0, 2)], ids=["same", "other", "chance"]
+)
+@pytest.mark.slow
+def test_no_finer_search_follows_one_that_found_the_same_ambiguous_fit(z_score, shift, searches, monkeypatch):
+    target, settings = make_target(planted.density(), planted.RESOLUTION / 2), Settings(candidates=32)
+    first = fit.fit_body(target, body(), settings, effort=0)
+    ones, plans = np.ones(len(first.poses.scores)), []
+    first = replace(first, evidence=first.evidence._replace(z_scores=z_score * ones, leads=0.3 * ones))
+
+    def find_it_again(target, body, plan, *_):
+        plans.append(plan)
+        poses = first.poses._replace(centres_xyz=first.poses.centres_xyz + shift * len(plans))
+        return replace(first, plan=plan, poses=poses)
+
+    monkeypatch.setattr(fit, "_fit_with", find_it_again)
+    fit.look_closer(first, settings, Monitor())
+    assert len(plans) == searches
