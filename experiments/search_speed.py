@@ -18,6 +18,7 @@ import numpy as np
 import peers
 from benchmarking import Table, timed
 
+from jaxfit import ops
 from jaxfit.jobs.candidates import Search, make_problem
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import point_density
@@ -26,7 +27,6 @@ from jaxfit.models.body import make_body
 from jaxfit.models.reading import read_model
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
-from jaxfit.ops.rotation_sets import icosahedral_rotations
 from jaxfit.parallel import devices, runtime
 from jaxfit.search import engines
 from jaxfit.search.lowrank.clusters import members_for
@@ -106,13 +106,14 @@ def run_case(args: argparse.Namespace, side: int, table: Table, ceiling: float) 
         problem = make_problem(target, body, resolution, voxel, settings)
         return Search(body, problem, rotations, engine, engines.search(engine, problem, rotations, settings))
 
-    every, peer = icosahedral_rotations(args.angle), None
+    every, peer = ops.rotations(args.angle, args.rotation_set), None
     few = every[:: 1 + len(every) // (PEER_ROTATIONS[side] if devices.on_gpu() else 512)]
     for engine in args.engines:
         rotations = every if engine == "lowrank" else few
         cold, _ = timed(partial(search, engine, rotations))
         warm, found = timed(partial(search, engine, rotations), 5 if engine == "lowrank" else 1)
         row = {"side": side, "voxel": voxel, "resolution": resolution, "engine": engine}
+        row |= {"rotation_set": args.rotation_set}
         row |= {"rotations": len(rotations), "positions": found.problem.position_count}
         row |= {"template_side": len(found.problem.cubes[0]), "cold_s": cold, "warm_s": warm}
         row |= {"per_s": len(rotations) / warm, "ceiling_per_s": ceiling}
@@ -133,6 +134,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, default=Path("search_speed.csv"))
     parser.add_argument("--sides", type=int, nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--angle", type=float, default=5.0, help="5 gives 92,160 rotations")
+    parser.add_argument("--rotation-set", choices=["icosahedral", "uniform"], default="icosahedral")
     parser.add_argument("--check-step", type=int, default=1, help="0 leaves out the check of peaks")
     parser.add_argument("--engines", nargs="+", choices=engines.ENGINES, default=list(engines.ENGINES))
     parser.add_argument("--no-pytme", action="store_true", help="leave pyTME out")

@@ -115,8 +115,8 @@ def rank_solutions(
     """From poses (best first), up to `count` separate solutions.
 
     A pose's lead is the largest drop in z anywhere below it, so copies that tie share the drop after
-    the last of them; but it is no more than its margin over another pose in the same density. Relative to z, a
-    shared drop is measured against the best pose that shares it, or the worse would seem the surer.
+    the last of them; but it is no more than its margin over another pose in the same density. Relative to z,
+    a shared drop is measured against the best pose that shares it, or the worse would seem the surer.
     """
     overlap = overlaps(body, poses)
     same = _distances(body.pose_coordinates(poses)) < SAME_BASIN * body.gyration_radius

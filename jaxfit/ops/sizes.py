@@ -1,5 +1,7 @@
 """Array sizes rounded up to a few values, so that compiled programs can be reused."""
 
+from functools import cache
+
 import numpy as np
 
 
@@ -20,6 +22,7 @@ def pad_to(array: np.ndarray, size: int, *, axis: int = 0) -> np.ndarray:
     return padded
 
 
+@cache
 def fft_size(size: int) -> int:
     """The next even size with no prime factor above 5."""
     return min(n for odd in (1, 3, 5, 9, 15, 25, 27, 45) for k in range(1, 14) if (n := odd << k) >= size)

@@ -3,10 +3,7 @@
 import numpy as np
 
 from jaxfit.maps.boxes import over_neighbours
-from jaxfit.search.problem import Problem, ball_offsets
-
-POLISHED_PEAKS, POLISHED_DEPTH = 64, 0.03
-POLISHED_POSITIONS = 64  # of each peak, the best; on a very fine grid, thousands lie within that depth
+from jaxfit.search.problem import Problem
 
 
 def watershed_peaks(
@@ -14,7 +11,7 @@ def watershed_peaks(
 ) -> np.ndarray:
     """The best positions, one from each catchment basin, no two closer than the separation.
 
-    A basin's deepest point is a voxel that none of its 26 neighbours beats, so no flooding is needed.
+    A basin's summit is a voxel that none of its 26 neighbours beats, so no flooding is needed.
     """
     bordered = np.full(np.add(problem.span_allowed_zyx.shape, 2), -np.inf, scores.dtype)
     bordered[1:-1, 1:-1, 1:-1][problem.span_allowed_zyx] = scores
@@ -45,14 +42,3 @@ def keep_apart(points: np.ndarray, distance: float, count: int) -> list[int]:
                 kept.append(index)
                 free &= pairs[place]
     return kept
-
-
-def near_best_peaks(problem: Problem, scores: np.ndarray) -> np.ndarray:
-    """The positions that a slightly better rotation could make one of the best peaks."""
-    reach = 1 + problem.filtered.oversampling
-    peaks = watershed_peaks(problem, scores, separation_voxels=reach, count=POLISHED_PEAKS)
-    around = problem.flat_positions[peaks, None] + problem.flat_offsets(ball_offsets(reach))
-    found = np.minimum(np.searchsorted(problem.flat_positions, around), len(scores) - 1)
-    depths = np.where(problem.flat_positions[found] == around, scores[peaks, None] - scores[found], np.inf)
-    limits = np.sort(depths, axis=1)[:, :POLISHED_POSITIONS].max(1, keepdims=True)
-    return np.unique(found[depths <= np.minimum(limits, POLISHED_DEPTH)])

@@ -78,10 +78,11 @@ class Problem:
     def _border(self) -> int:
         """Voxels of zeros round a flat map; of few sizes, so that many templates share one copy.
 
-        It is no wider than the balls need, since XLA copies what it reads of a map beyond a GPU's cache.
+        It is no wider than the balls need, since XLA copies what it reads of a map beyond a GPU's cache. The
+        bricks that cover a ball may stand one plane out of it.
         """
         margin = min(*self.span_zyx[0], *(self.allowed_zyx.shape - self.span_zyx[1] - 1))
-        return round_up(max(self.radius - margin, 16), per_octave=4)
+        return round_up(max(self.radius + 2 - margin, 16), per_octave=4)
 
     @property
     def _flat_shape(self) -> tuple[int, ...]:

@@ -58,7 +58,7 @@ def test_every_stage_gives_each_device_real_work():
     shares, errors = json.loads(run.stdout)
     assert max(errors) < 0.4
     assert shares.pop("_refine_together") == [[1, 1, 1, 1]]
-    assert set(shares) == {"_winners_at", "score_groups", "_rivals_at", "_best_of_round", "_refine_batch"}
+    assert set(shares) == {"winners_at", "score_groups", "rivals_at", "_best_of_round", "_refine_batch"}
     for rounds in shares.values():
         assert min(rounds[0]) > 0
         assert np.ptp(rounds, axis=1).max() <= 1

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from search_cases import COARSE, OVERSAMPLED, dense_problem
+from search_cases import COARSE, dense_problem
 
-from jaxfit.search.peaks import POLISHED_POSITIONS, keep_apart, near_best_peaks, watershed_peaks
+from jaxfit.search.peaks import keep_apart, watershed_peaks
 
 
 @pytest.mark.parametrize("count", [0, 5, 300, 1000])
@@ -27,11 +27,3 @@ def test_watershed_peaks_are_one_to_a_basin_and_keep_their_distance():
     for separation, expected in ((2, summits), (5, summits[[0, 2]])):
         found = watershed_peaks(problem, np.max(hills, 0), separation_voxels=separation, count=10)
         np.testing.assert_array_equal(problem.positions_zyx[:, found].T, expected)
-
-
-@pytest.mark.parametrize(("curvature", "count"), [(0.02, 7), (1e-4, POLISHED_POSITIONS)])
-def test_a_peak_is_polished_down_to_a_depth_but_never_at_very_many_positions(curvature, count):
-    problem = dense_problem(OVERSAMPLED)
-    problem = replace(problem, allowed_zyx=np.ones_like(problem.allowed_zyx))
-    scores = 1 - curvature * ((problem.positions_zyx.T - [20.011, 20.003, 20.0007]) ** 2).sum(1)
-    np.testing.assert_array_equal(near_best_peaks(problem, scores), np.sort(np.argsort(-scores)[:count]))

@@ -14,7 +14,9 @@ In the order in which a search uses them:
     groups.py     sorts those poses into groups that share a turned template
     bricks.py     finds the parts of the ball that its mask touches
     cells.py      turns the template for those sums
-    rivals.py     tries the runners-up as well, near the best peaks
+    near_peaks.py finds the positions near the best peaks
+    rivals.py     tries the runners-up there as well
 
+on_one_gpu.py chains the steps from products.py on, for a short search whose data can stay on one card.
 harmonics.py holds the special functions, and knows nothing of maps or templates.
 """

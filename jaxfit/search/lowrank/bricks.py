@@ -17,6 +17,7 @@ from jaxfit.ops.sampling import take
 from jaxfit.search.lowrank.cells import Cells
 
 RUN = 4  # voxels along x; longer bricks fit the mask less closely, and shorter ones make longer lists
+ROWS_ZYX = np.indices((2, 2, 1), np.int32).reshape(3, -1)  # where each of a brick's rows begins
 VOXELS = 2 * 2 * RUN
 AXIS_BITS = 10  # an offset's three axes share one integer
 _MIDDLE = 1 << AXIS_BITS - 1
@@ -70,14 +71,19 @@ def listed(touched: jax.Array, corners_zyx: Any, capacity: int) -> jax.Array:
     return lists.at[jnp.arange(len(touched))[:, None], places].set(corners, mode="drop", unique_indices=True)
 
 
+def corners_of(lists: jax.Array) -> list[jax.Array]:
+    """The offsets z, y and x of the listed bricks' corners, each (rotations, bricks)."""
+    return [(lists >> shift * AXIS_BITS & 2 * _MIDDLE - 1) - _MIDDLE for shift in (2, 1, 0)]
+
+
 def voxels_of(lists: jax.Array) -> list[jax.Array]:
     """The offsets z, y and x of all the voxels of the listed bricks, each (rotations, voxels).
 
     The first row of every brick comes before any second one, so that bricks in line make long runs.
     """
     within = _packed(np.indices((2, 2, RUN), np.int32)).reshape(4, 1, RUN)
-    voxels = jax.lax.optimization_barrier((lists[:, None, :, None] + within).reshape(len(lists), -1))
-    return [(voxels >> shift * AXIS_BITS & 2 * _MIDDLE - 1) - _MIDDLE for shift in (2, 1, 0)]
+    voxels = (lists[:, None, :, None] + within).reshape(len(lists), -1)
+    return corners_of(jax.lax.optimization_barrier(voxels))
 
 
 def _packed(offsets_zyx: Any) -> Any:

@@ -1,6 +1,5 @@
 """What a device does for exact.py: it turns the template, and sums it with the map for groups of poses."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jaxfit.search.lowrank.groups import Groups
 
 STEPS_PER_TURNING = 4  # the groups are summed in steps this much smaller, so that few of them are padding
 TINY_MASK = 1e-20  # keeps 0 / 0 from a point outside the mask
-STRETCH = 4096  # points that are summed at a time; a GPU sums longer stretches no faster
+STRETCH = 4096  # the most points that are summed at a time; a GPU sums longer stretches no faster
 
 
 class Task(NamedTuple):
@@ -50,7 +49,10 @@ def score_groups(
     step = max(1, turned_at_once // STEPS_PER_TURNING)
     # For each rank, its first group; after the last rank, the end of the groups that are no padding.
     count = groups.numbers[-1] - groups.numbers[0] + 1
-    starts = jnp.full(2 * capacity, count).at[ranks].min(jnp.arange(capacity, dtype=count.dtype))
+    firsts = jnp.where(jnp.diff(ranks, prepend=-1) > 0, ranks, 2 * capacity)
+    starts = (
+        jnp.full(2 * capacity, count).at[firsts].set(jnp.arange(capacity, dtype=count.dtype), mode="drop")
+    )
 
     template_cells, side = cells.make_cells(*task.cubes), task.cubes[0].shape_zyx[0]
     near_mask = bricks.cells_near_mask(template_cells)
@@ -59,13 +61,14 @@ def score_groups(
         first_rank = turning * turned_at_once
         bounds = jax.lax.dynamic_slice_in_dim(starts, first_rank, turned_at_once + 1)
         rotations = groups.rotations.take(bounds[:-1], axis=0, mode="clip")
-        offsets_zyx = [along[None] for along in task.offsets_zyx]
+        offsets_zyx = corners_zyx = [along[None] for along in task.offsets_zyx]
         if brick_count:
             touched = bricks.are_touched(near_mask, side, rotations, task.offsets_zyx)
-            offsets_zyx = bricks.voxels_of(bricks.listed(touched, task.offsets_zyx, brick_count))
+            lists = jax.lax.optimization_barrier(bricks.listed(touched, task.offsets_zyx, brick_count))
+            offsets_zyx, corners_zyx = bricks.voxels_of(lists), bricks.corners_of(lists)
         templates, masks = cells.turned(template_cells, rotations, offsets_zyx)
         kernels = masks * (templates - task.template_mean) if normalised else templates
-        flat_offsets = jnp.stack(_flat_offsets(task, offsets_zyx, 1 if groups.images is None else 4))
+        flat_offsets = jnp.stack(_flat_offsets(task, corners_zyx, 1 if groups.images is None else 4))
         # Without this, XLA would make them anew for each use.
         kernels, masks, flat_offsets = jax.lax.optimization_barrier((kernels, masks, flat_offsets))
 
@@ -74,7 +77,7 @@ def score_groups(
             own = bounds[0] + number * step + jnp.arange(step)
             members = jax.tree.map(lambda leaf: leaf.take(own, axis=0, mode="clip"), groups)
             rows = jnp.minimum(members.ranks - groups.ranks[0] - first_rank, turned_at_once - 1)
-            under = _map_under(task.flat_map, members, flat_offsets, rows)
+            under = _map_under(task, members, flat_offsets, rows, in_bricks=bool(brick_count))
             found = _scores_of(_rows(kernels, rows), _rows(masks, rows), under, normalised=normalised)
             return scores.at[own].set(found, mode="drop", unique_indices=True)
 
@@ -86,19 +89,20 @@ def score_groups(
 
 def _flat_offsets(task: Task, offsets_zyx: list[jax.Array], image_count: int) -> list[jax.Array]:
     """For each half turn h, where h·u lies in the flat map. Padding has no weight, and reads the centre."""
-    is_in_ball = cells.are_in_ball(task.cubes[0], offsets_zyx)
+    is_real = abs(offsets_zyx[0]) < task.cubes[0].shape_zyx[0] // 2
     return [
-        jnp.where(is_in_ball, sum(map(jnp.multiply, offsets_zyx, signs_xyz[::-1] * task.strides_zyx)), 0)
+        jnp.where(is_real, sum(map(jnp.multiply, offsets_zyx, signs_xyz[::-1] * task.strides_zyx)), 0)
         for signs_xyz in SIGNS_XYZ[:image_count].astype(np.int32)
     ]
 
 
 def _map_under(
-    flat_map: jax.Array, groups: Groups, flat_offsets: jax.Array, rows: jax.Array
+    task: Task, groups: Groups, flat_offsets: jax.Array, rows: jax.Array, *, in_bricks: bool
 ) -> list[jax.Array]:
-    """For each member of the groups, T(p + h·u) at its position p and half turn h, as (groups, points).
+    """For each member of the groups, T(p + h·u) at its position p and half turn h.
 
-    `flat_offsets` has the shape (images, leaders, points), or one row for all leaders.
+    `flat_offsets` has the shape (images, 1, points), and each result (groups, 1, points). In bricks it holds
+    only their corners, as (images, leaders, bricks), and each result is (groups, rows of a brick, points).
     """
     _, leader_count, point_count = flat_offsets.shape
     table, rows = flat_offsets.reshape(-1, point_count), jnp.minimum(rows, leader_count - 1)
@@ -108,9 +112,17 @@ def _map_under(
         of_members = [
             _rows(table, image.astype(rows.dtype) * leader_count + rows) for image in groups.images.T
         ]
+    starts = groups.flat_positions.T[..., None, None]
+    if not in_bricks:
+        return [take(task.flat_map, a + b[:, None]) for a, b in zip(starts, of_members, strict=True)]
+    images = jnp.zeros_like(groups.flat_positions) if groups.images is None else groups.images
+    steps_zyx = (SIGNS_XYZ[:, ::-1].astype(np.int32) * task.strides_zyx)[images.T]
+    row_starts = starts + (steps_zyx[..., None] * bricks.ROWS_ZYX).sum(2, dtype=np.int32)[..., None]
+    row_starts, x_steps = jax.lax.optimization_barrier((row_starts, steps_zyx[..., 2, None, None]))
+    along_x = jnp.arange(point_count * bricks.RUN, dtype=np.int32) % bricks.RUN
     return [
-        take(flat_map, starts[:, None] + offsets)
-        for starts, offsets in zip(groups.flat_positions.T, of_members, strict=True)
+        take(task.flat_map, start + jnp.repeat(corners, bricks.RUN, axis=1)[:, None] + x_step * along_x)
+        for start, x_step, corners in zip(row_starts, x_steps, of_members, strict=True)
     ]
 
 
@@ -132,8 +144,10 @@ def _scores_of(
         for the group:    Σ M,  Σ K,  Σ KS
         for each member:  Σ KT, Σ MT, Σ MT²
     """
-    group_count, point_count = masks.shape
-    shape = group_count, -1, math.gcd(point_count, STRETCH) if point_count > STRETCH else point_count
+    stretch = under[0].shape[2]
+    while stretch > STRETCH and stretch % 2 == 0:
+        stretch //= 2
+    shape = len(masks), -1, stretch
     kernels, masks, *under = (values.reshape(shape) for values in (kernels, masks, *under))
     templates = kernels / jnp.maximum(masks, TINY_MASK) if normalised else kernels
     terms = [masks, kernels, kernels * templates, *(kernels * values for values in under)]

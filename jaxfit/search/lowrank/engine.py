@@ -8,25 +8,26 @@ from collections.abc import Callable
 from functools import cache
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.errors import is_out_of_memory
 from jaxfit.parallel import blas, devices, sharding
-from jaxfit.parallel.monitor import Monitor
-from jaxfit.search.lowrank import octant, products
+from jaxfit.parallel.monitor import Monitor, State
+from jaxfit.search.lowrank import octant, on_one_gpu, products
 from jaxfit.search.lowrank.basis import Bases, make_bases
-from jaxfit.search.lowrank.clusters import FEW_ROTATIONS
+from jaxfit.search.lowrank.clusters import MANY_ROTATIONS
 from jaxfit.search.lowrank.exact import exact_scores
-from jaxfit.search.lowrank.factors import Factors, features_at, make_factors
+from jaxfit.search.lowrank.factors import Factors, make_factors, winners_at
+from jaxfit.search.lowrank.near_peaks import near_best_peaks
+from jaxfit.search.lowrank.on_one_gpu import ERROR_SAMPLES, Found
 from jaxfit.search.lowrank.rivals import best_of_rivals
-from jaxfit.search.peaks import near_best_peaks
 from jaxfit.search.problem import Problem, Winners
 from jaxfit.settings import Settings
 
 DENSE_TOLERANCE, COARSE_TOLERANCE = 0.01, 0.05  # the share of power that the kernel may lose: see make_bases
 # A search of fewer positions takes the batch size of one with this many, and so shares its program.
 LEAST_CPU_POSITIONS, LEAST_GPU_POSITIONS = 256, 4096
-ERROR_SAMPLES = 4096  # the most positions at which the estimates' error is measured
+SHORT_SEARCH = 2e15  # `operations`, which take a GPU a few seconds: too few to be worth saving
 
 FLOAT_BYTES = 4
 BALL_VOLUME = 4.2  # of a ball of radius 1: about 4π/3
@@ -44,21 +45,46 @@ def search(problem: Problem, rotations: np.ndarray, settings: Settings, monitor:
 
     state_key = cache(lambda: problem.fingerprint(f"lowrank {tolerance}", rotations, settings))
     batch_size = settings.batch_size or _batch_size(factors, problem.position_count)
-    winners, estimates = _estimate_winners(problem, factors, batch_size, state_key, monitor)
-    winners = np.minimum(winners, len(rotations) - 1)  # saved state may name the copies that pad the last
+    state, found = monitor.restore(state_key), None
+    if state is None and _is_for_one_gpu(problem, len(rotations), settings, bases):
+        try:
+            found = on_one_gpu.search(problem, factors, rotations, batch_size)
+        except jax.errors.JaxRuntimeError as error:
+            if not is_out_of_memory(error):  # otherwise the way below halves its batches
+                raise
+    if found is None:
+        winners, estimates = _estimate_winners(problem, factors, batch_size, state, state_key, monitor)
+        found = _rescored(problem, factors, rotations, winners, estimates, with_rivals=settings.dense)
 
-    scores = exact_scores(problem, rotations, np.arange(problem.position_count), winners)
     back_end = "mosaic" if products.way_for(factors.coefficients) == products.BY_MOSAIC else "xla"
-    details = {
-        "kernel": f"{back_end}-{dtype}",
-        "batch_size": batch_size,
-        **_accuracy(bases, estimates, scores),
-    }
+    details = {"kernel": f"{back_end}-{dtype}", "batch_size": batch_size, **_accuracy(bases, found.errors)}
+    return Winners(found.scores, found.winners, details)
 
-    if settings.dense:  # otherwise refinement follows, which makes up for a neighbouring rotation
-        near_peaks = near_best_peaks(problem, scores)
-        scores[near_peaks], winners[near_peaks] = best_of_rivals(problem, factors, rotations, near_peaks)
-    return Winners(scores, winners, details)
+
+def _is_for_one_gpu(problem: Problem, rotation_count: int, settings: Settings, bases: Bases) -> bool:
+    is_fine = settings.dense and rotation_count >= MANY_ROTATIONS
+    is_alone = devices.on_gpu() and jax.device_count() == 1
+    return (
+        is_fine and is_alone and operations(problem, rotation_count, rank=_total_rank(bases)) < SHORT_SEARCH
+    )
+
+
+def _rescored(
+    problem: Problem,
+    factors: Factors,
+    rotations: np.ndarray,
+    winners: np.ndarray,
+    estimates: np.ndarray,
+    *,
+    with_rivals: bool,
+) -> Found:
+    winners = np.minimum(winners, len(rotations) - 1)  # saved state may name the copies that pad the last
+    scores = exact_scores(problem, rotations, np.arange(problem.position_count), winners)
+    errors = abs(scores - estimates)[:: 1 + len(scores) // ERROR_SAMPLES]
+    if with_rivals:  # otherwise refinement follows, which makes up for a neighbouring rotation
+        near = near_best_peaks(problem, scores)
+        scores[near], winners[near] = best_of_rivals(problem, factors, rotations, near)
+    return Found(scores, winners, errors)
 
 
 def _tolerance(settings: Settings) -> float:
@@ -84,6 +110,7 @@ def _estimate_winners(
     problem: Problem,
     factors: Factors,
     batch_size: int,
+    state: State | None,
     state_key: Callable[[], str],
     monitor: Monitor,
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -92,13 +119,13 @@ def _estimate_winners(
     The state is offered to the monitor after every round, so an interrupted search goes on from there.
     """
     count = problem.position_count
-    state = monitor.restore(state_key) or {
+    state = state or {
         "winners": np.zeros(count, np.int32),
         "estimates": np.zeros(count, np.float32),
         "done": np.array(0),
     }
     rounds = sharding.stream(
-        _winners_at,
+        winners_at,
         factors,
         problem.flat_positions,
         batch_size=batch_size,
@@ -114,23 +141,11 @@ def _estimate_winners(
     return state["winners"], state["estimates"]
 
 
-def _winners_at(factors: Factors, flat_positions: jax.Array, *, way: str) -> tuple[jax.Array, jax.Array]:
-    """One device's share of a round of `_estimate_winners`."""
-    apart = way != products.IN_CHUNKS and factors.rotation_indices.size > FEW_ROTATIONS
-    features = features_at(factors, flat_positions, apart=apart)
-    places, estimates = products.best_rotations(
-        factors.coefficients, factors.shared_weights, features, way=way
-    )
-    indices = factors.rotation_indices[places]
-    return jnp.maximum(indices, ~indices), estimates
-
-
-def _accuracy(bases: Bases, estimates: np.ndarray, scores: np.ndarray) -> dict[str, float]:
+def _accuracy(bases: Bases, errors: np.ndarray) -> dict[str, float]:
     """The ranks, what they left out, and how far the estimates were from the exact scores."""
     ranks = {"kernel_rank": bases.kernel.rank}
     if bases.weights:
         ranks["weights_rank"] = bases.weights.rank
-    errors = abs(scores - estimates)[:: 1 + len(scores) // ERROR_SAMPLES]
     error = float(np.quantile(errors, 0.99))
     return {**ranks, "dropped_power": bases.kernel.dropped, "error_99_percent": error}
 
@@ -165,6 +180,9 @@ def _guessed_rank(problem: Problem) -> float:
 
 @blas.one_thread()
 def measured_rank(problem: Problem, settings: Settings) -> int:
+    return _total_rank(make_bases(problem, _tolerance(settings)))
+
+
+def _total_rank(bases: Bases) -> int:
     """The ranks of all the products, added up. The weights' basis counts twice, since it serves two."""
-    bases = make_bases(problem, _tolerance(settings))
     return bases.kernel.rank + (2 * bases.weights.rank if bases.weights else 0)

@@ -7,17 +7,15 @@ leader among the rotations, and groups of poses share each reading of what was t
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import jax
 import numpy as np
 
-from jaxfit.errors import is_out_of_memory
 from jaxfit.ops.sampling import pack_volume
-from jaxfit.ops.sizes import pad_to, round_down_to_power_of_two, round_up
+from jaxfit.ops.sizes import round_down_to_power_of_two, round_up
 from jaxfit.parallel import devices, sharding
 from jaxfit.search.lowrank import bricks
-from jaxfit.search.lowrank.clusters import MANY_ROTATIONS, clusters_of, leaders_of, orbits_of
+from jaxfit.search.lowrank.clusters import clusters_of, leaders_of, orbits_of
 from jaxfit.search.lowrank.direct_sums import Task, most_bricks, score_groups
-from jaxfit.search.lowrank.groups import group_on_device, group_poses
+from jaxfit.search.lowrank.groups import group_poses
 from jaxfit.search.problem import Problem, ball_offsets
 
 GPU_ROUND, CPU_ROUND = 16384, 2048  # groups that a device takes at a time
@@ -25,7 +23,6 @@ GPU_ROUND, CPU_ROUND = 16384, 2048  # groups that a device takes at a time
 GPU_TURNED_POINTS, CPU_TURNED_POINTS = 2**27, 2**17
 MOST_TURNED = 4096  # templates, so that a small job stays small
 LEAST_GPU_POINTS = 2**13  # smaller balls are padded to this on a GPU, and share one compiled program
-LEAST_GPU_POSES = 2**16  # likewise for the poses that it sorts
 POINTS_MULTIPLE = 32
 BRICKS_FROM_RADIUS = 18  # voxels; in a smaller ball, the mask touches most of the bricks
 GPU_PROBED_BRICKS, CPU_PROBED_BRICKS = 2**27, 2**22  # at a time, over all rotations; each takes a few bytes
@@ -43,45 +40,24 @@ def exact_scores(
         positions: For each pose, an index into the problem's positions.
         rotation_indices: For each pose, an index into `rotations`.
     """
-    task, on_gpu = devices.kept(problem, "exact", lambda: _make_task(problem)), devices.on_gpu()
+    task, options = prepare(problem, rotations)
     leaders, flat_positions = leaders_of(rotations, task.flat_map.dtype), problem.flat_positions[positions]
+    groups, slots = group_poses(flat_positions, rotation_indices, orbits_of(rotations), leaders)
+    batch_size = GPU_ROUND if devices.on_gpu() else CPU_ROUND
+    return sharding.map_items(score_groups, task, groups, batch_size=batch_size, **options).ravel()[slots]
+
+
+def prepare(problem: Problem, rotations: np.ndarray) -> tuple[Task, dict[str, Any]]:
+    """What `score_groups` takes besides the groups."""
+    task = devices.kept(problem, "exact", lambda: _make_task(problem))
     brick_count = _brick_count(problem, task, rotations) if _uses_bricks(problem) else None
     point_count = brick_count * bricks.VOXELS if brick_count else len(task.offsets_zyx[0])
-    turned_points = GPU_TURNED_POINTS if on_gpu else CPU_TURNED_POINTS
-    options: dict[str, Any] = {
+    turned_points = GPU_TURNED_POINTS if devices.on_gpu() else CPU_TURNED_POINTS
+    return task, {
         "turned_at_once": min(round_down_to_power_of_two(turned_points / point_count), MOST_TURNED),
         "brick_count": brick_count,
         "normalised": problem.template.normalised,
     }
-    if on_gpu and jax.device_count() == 1 and len(rotations) >= MANY_ROTATIONS:
-        try:
-            return _scores_on_one_gpu(task, rotations, flat_positions, rotation_indices, options)
-        except jax.errors.JaxRuntimeError as error:
-            if not is_out_of_memory(error):  # otherwise the way below takes smaller batches
-                raise
-    groups, slots = group_poses(flat_positions, rotation_indices, orbits_of(rotations), leaders)
-    batch_size = GPU_ROUND if on_gpu else CPU_ROUND
-    return sharding.map_items(score_groups, task, groups, batch_size=batch_size, **options).ravel()[slots]
-
-
-def _scores_on_one_gpu(
-    task: Task,
-    rotations: np.ndarray,
-    flat_positions: np.ndarray,
-    rotation_indices: np.ndarray,
-    options: dict[str, Any],
-) -> np.ndarray:
-    """The groups never leave the device, since none has to be dealt out."""
-    leaders, count = leaders_of(rotations, task.flat_map.dtype), len(flat_positions)
-    tables = devices.resident(leaders, "grouping", lambda: (orbits_of(rotations), leaders.copy()))
-    size = round_up(max(count, LEAST_GPU_POSES))
-    poses = [pad_to(one.astype(np.int32, copy=False), size) for one in (flat_positions, rotation_indices)]
-    group = devices.jitted(group_on_device, round_size=GPU_ROUND)
-    rounds, slots, group_count = group(*poses, np.int32(count), *tables)
-    slots.copy_to_host_async()
-    score = devices.jitted(score_groups, **options)
-    scores = [score(task, groups) for groups in rounds[: -(-int(group_count) // GPU_ROUND)]]
-    return np.concatenate(jax.device_get(scores)).take(np.asarray(slots)[:count])
 
 
 def _uses_bricks(problem: Problem) -> bool:

@@ -23,7 +23,7 @@ import numpy as np
 from jaxfit.ops.sampling import take
 from jaxfit.ops.sizes import pad_to, round_up
 from jaxfit.parallel import devices
-from jaxfit.search.lowrank import octant
+from jaxfit.search.lowrank import octant, products
 from jaxfit.search.lowrank.basis import Bases, Basis
 from jaxfit.search.lowrank.clusters import FEW_ROTATIONS, clusters_of
 from jaxfit.search.lowrank.products import Coefficients, Features
@@ -120,11 +120,10 @@ def _coefficients(
     turnings: list[Turning], rotations: jax.Array, *, families: int, dtype: str
 ) -> tuple[Coefficients, jax.Array | None]:
     """For rotations (clusters, members, 3, 3); and those of the weights averaged over each cluster."""
-
-    def of_part(part: jax.Array) -> list[jax.Array]:
-        return [turned_coefficients(turning, part).astype(dtype) for turning in turnings]
-
-    in_parts = jax.lax.map(of_part, rotations.reshape(COEFFICIENT_PARTS, -1, 3, 3))
+    in_parts = [
+        turned_coefficients(turning, rotations.reshape(COEFFICIENT_PARTS, -1, 3, 3), dtype)
+        for turning in turnings
+    ]
     shape = *rotations.shape[:2], families, -1
     kernel, *weights = (jnp.moveaxis(parts.reshape(shape), 2, 0) for parts in in_parts)
     if not weights:
@@ -166,6 +165,17 @@ def _depth(basis: Basis, padded_rank: int) -> int:
     usual = even_share + (min(even_share, SPARE_GPU_ROWS) if devices.on_gpu() else SPARE_CPU_ROWS)
     fullest = int(np.bincount(octant.parities_of(basis)).max())
     return max(usual, devices.padded_size(fullest, on_gpu_at_least=LEAST_GPU_DEPTH))
+
+
+def winners_at(factors: Factors, flat_positions: jax.Array, *, way: str) -> tuple[jax.Array, jax.Array]:
+    """For each position the index of the rotation with the best estimate, and that estimate."""
+    apart = way != products.IN_CHUNKS and factors.rotation_indices.size > FEW_ROTATIONS
+    features = features_at(factors, flat_positions, apart=apart)
+    places, estimates = products.best_rotations(
+        factors.coefficients, factors.shared_weights, features, way=way
+    )
+    indices = factors.rotation_indices[places]
+    return jnp.maximum(indices, ~indices), estimates
 
 
 def features_at(factors: Factors, flat_positions: jax.Array, *, apart: bool = False) -> Features:

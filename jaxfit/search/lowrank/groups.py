@@ -1,6 +1,5 @@
 """Poses sorted into groups that can share one turned template."""
 
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -64,16 +63,13 @@ def group_on_device(
     pose_count: jax.Array,
     orbits: Orbits,
     leaders: jax.Array,
-    *,
-    round_size: int,
-) -> tuple[list[Groups], jax.Array, jax.Array]:
+) -> tuple[Groups, jax.Array]:
     """`group_poses` for a GPU, which sorts far sooner than its host. Only the first poses are real.
 
-    Returns rounds of `round_size` groups, each pose's slot, and the number of groups. Copies of the last
-    group fill up the rounds, of which there are enough for any poses.
+    There is room for the groups of any poses, and copies of the last group fill it up.
     """
     size, beyond = len(flat_positions), len(leaders)
-    capacity = round_size * -(-(size // GROUP + min(size, beyond)) // round_size)
+    capacity = size // GROUP + min(size, beyond)
     places = jnp.arange(size, dtype=jnp.int32)
     keys = jnp.where(places < pose_count, orbits.leader_of[rotation_indices], beyond)
     keys, order = jax.lax.sort((keys, places), num_keys=1)
@@ -97,9 +93,7 @@ def group_on_device(
         flat_positions=in_slots(flat_positions[order]),
         images=in_slots(orbits.image_of[rotation_indices[order]]) if len(orbits.indices) > 1 else None,
     )
-    firsts = range(0, capacity, round_size)
-    rounds = [jax.tree.map(itemgetter(slice(first, first + round_size)), groups) for first in firsts]
-    return rounds, jnp.zeros_like(places).at[order].set(sorted_slots, unique_indices=True), last + 1
+    return groups, jnp.zeros_like(places).at[order].set(sorted_slots, unique_indices=True)
 
 
 def _stable_order(keys: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ def best_of_rivals(
 ) -> tuple[np.ndarray, np.ndarray]:
     """At each of the positions, the best exact score among its rivals, and the index of that rotation."""
     rivals = sharding.map_items(
-        _rivals_at,
+        rivals_at,
         factors,
         problem.flat_positions[positions],
         batch_size=GPU_BATCH if devices.on_gpu() else CPU_BATCH,
@@ -35,22 +35,24 @@ def best_of_rivals(
     return scores.max(1), rivals[np.arange(len(rivals)), scores.argmax(1)]
 
 
-def _rivals_at(factors: Factors, flat_positions: jax.Array) -> jax.Array:
+def rivals_at(factors: Factors, flat_positions: jax.Array) -> jax.Array:
     """The indices (positions, RIVALS) of the rotations with the best estimates, best first."""
     estimates = products.all_scores(factors.coefficients, features_at(factors, flat_positions))
     indices = factors.rotation_indices.ravel()  # the negative ones are padding
-    estimates = jnp.where(indices >= 0, estimates.reshape(len(indices), -1).T, -jnp.inf)
+    estimates = jnp.where(indices[:, None] >= 0, estimates.reshape(len(indices), -1), -jnp.inf)
     return indices[indices_of_best(estimates)]
 
 
 def indices_of_best(scores: jax.Array) -> jax.Array:
-    """Where the `RIVALS` best scores of each row are, best first. A row is a whole number of chunks.
+    """The rows of each column's best scores, as (columns, RIVALS). A column is a whole number of chunks.
 
-    Two short sorts are much faster than one long one. So a row is cut into strips, and only the `RIVALS`
+    Two short sorts are much faster than one long one. So a column is cut into strips, and only the `RIVALS`
     strips with the highest maxima are sorted. That loses nothing, since a score in any other strip is
     beaten by each of those maxima.
     """
-    _, best_strips = jax.lax.top_k(scores.reshape(len(scores), -1, STRIP).max(2), RIVALS)
-    shortlist = (best_strips[..., None] * STRIP + jnp.arange(STRIP)).reshape(len(scores), -1)
-    _, places = jax.lax.top_k(jnp.take_along_axis(scores, shortlist, axis=1), RIVALS)
+    # Without the barrier, XLA would transpose all the scores instead of their maxima.
+    maxima = jax.lax.optimization_barrier(scores.reshape(-1, STRIP, scores.shape[1]).max(1))
+    _, best_strips = jax.lax.top_k(maxima.T, RIVALS)
+    shortlist = (best_strips[..., None] * STRIP + jnp.arange(STRIP)).reshape(len(best_strips), -1)
+    _, places = jax.lax.top_k(jnp.take_along_axis(scores, shortlist.T, axis=0).T, RIVALS)
     return jnp.take_along_axis(shortlist, places, axis=1)

@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxfit.search.lowrank import harmonics
 from jaxfit.search.lowrank.basis import Basis
+from jaxfit.search.lowrank.expansion import MAX_DEGREE
 
 
 class Turning(NamedTuple):
@@ -25,28 +26,37 @@ class Turning(NamedTuple):
     coefficients: np.ndarray  # (rank,)
     orders: np.ndarray  # (rank,)
     partners: np.ndarray  # (rank,), the index of the volume that has the same profile and the opposite order
-    quarter_turn: np.ndarray  # (rank, rank), J, with a block on the diagonal for each run
+    runs: np.ndarray  # (rank,), the number of each volume's run
+    quarter_turn: np.ndarray  # (rank, orders from −MAX_DEGREE up): each row of J, within its own run
 
 
 def make_turning(basis: Basis, places: np.ndarray, padded_rank: int) -> Turning:
     """`places` (rank,) says where each of the volumes goes."""
     matrices = harmonics.quarter_turns(basis.table_degree)
-    quarter_turn = np.zeros((padded_rank, padded_rank), np.float32)
+    quarter_turn = np.zeros((padded_rank, 2 * MAX_DEGREE + 1), np.float32)
+    coefficients = np.zeros(padded_rank, np.float32)
+    orders, partners, runs = np.zeros((3, padded_rank), np.int32)
     for run, degree in basis.runs():
-        quarter_turn[places[run, None], places[run]] = matrices[degree]
-    coefficients, (orders, partners) = np.zeros(padded_rank, np.float32), np.zeros((2, padded_rank), np.int32)
+        quarter_turn[places[run], MAX_DEGREE - degree : MAX_DEGREE + degree + 1] = matrices[degree]
+    runs[places] = np.cumsum(basis.orders == -basis.degrees)
     coefficients[places], orders[places] = basis.coefficients, basis.orders
     partners[places] = places[np.arange(basis.rank) - 2 * basis.orders]
-    return Turning(coefficients, orders, partners, quarter_turn)
+    return Turning(coefficients, orders, partners, runs, quarter_turn)
 
 
-def turned_coefficients(turning: Turning, rotations: jax.Array) -> jax.Array:
-    """D(R) c for each of the rotations (n, 3, 3), with the shape (n, rank)."""
-    alpha, beta, gamma = _euler_angles(rotations)
-    # The coefficients are rows, so a product with J on the right applies Jᵀ.
-    coefficients = _turn_about_z(turning, jnp.asarray(turning.coefficients), gamma)
-    coefficients = _turn_about_z(turning, coefficients @ turning.quarter_turn, beta)
-    return _turn_about_z(turning, coefficients @ turning.quarter_turn.T, alpha)
+def turned_coefficients(turning: Turning, rotations: jax.Array, dtype: str) -> jax.Array:
+    """D(R) c for rotations (parts, n, 3, 3), with the shape (parts, n, rank). One part is done at a time."""
+    in_same_run = turning.runs[:, None] == turning.runs
+    quarter_turn = jnp.where(in_same_run, turning.quarter_turn[:, turning.orders + MAX_DEGREE], 0)
+
+    def of_part(part: jax.Array) -> jax.Array:
+        alpha, beta, gamma = _euler_angles(part)
+        # The coefficients are rows, so a product with J on the right applies Jᵀ.
+        coefficients = _turn_about_z(turning, jnp.asarray(turning.coefficients), gamma)
+        coefficients = _turn_about_z(turning, coefficients @ quarter_turn, beta)
+        return _turn_about_z(turning, coefficients @ quarter_turn.T, alpha).astype(dtype)
+
+    return jax.lax.map(of_part, rotations)
 
 
 def _euler_angles(rotations: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

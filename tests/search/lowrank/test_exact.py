@@ -45,20 +45,3 @@ def test_the_images_of_a_leader_share_its_template_and_no_brick_is_missed(settin
     np.testing.assert_allclose(
         exact.exact_scores(problem, rotations, positions, indices), expected, atol=1e-5
     )
-
-
-@pytest.mark.slow
-def test_groups_that_stay_on_the_device_get_the_same_scores(monkeypatch):
-    problem, rotations, rng = dense_problem(COARSE), icosahedral_rotations(10), np.random.default_rng(0)
-    positions, indices = (
-        rng.integers(problem.position_count, size=500),
-        rng.integers(len(rotations), size=500),
-    )
-    expected = exact.exact_scores(problem, rotations, positions, indices)
-    monkeypatch.setattr(exact, "GPU_ROUND", 256)
-    monkeypatch.setattr(exact, "LEAST_GPU_POSES", 1)
-    options = {"turned_at_once": 16, "brick_count": None, "normalised": True}
-    found = exact._scores_on_one_gpu(
-        exact._make_task(problem), rotations, problem.flat_positions[positions], indices, options
-    )
-    np.testing.assert_allclose(found, expected, atol=1e-6)

@@ -1,5 +1,3 @@
-from functools import partial
-
 import jax
 import numpy as np
 import pytest
@@ -20,9 +18,10 @@ def test_a_device_makes_the_groups_that_the_host_makes(rotations):
     positions = rng.permutation(300).astype(np.int32)
     expected, expected_slots = group_poses(positions, indices, orbits, leaders)
 
-    group = jax.jit(partial(group_on_device, round_size=16))
-    rounds, slots, count = group(pad_to(positions, 384), pad_to(indices, 384), 300, orbits, leaders)
-    found = jax.tree.map(lambda *parts: np.concatenate(parts), *rounds)
+    found, slots = jax.jit(group_on_device)(
+        pad_to(positions, 384), pad_to(indices, 384), 300, orbits, leaders
+    )
+    count = found.numbers[-1] + 1
     assert count == len(expected.numbers) < len(found.numbers)
     np.testing.assert_array_equal(slots[:300], expected_slots)
     padded = np.minimum(np.arange(len(found.numbers)), count - 1)

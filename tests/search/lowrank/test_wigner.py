@@ -19,9 +19,11 @@ def test_turned_coefficients_are_those_of_the_turned_template():
         angular = harmonics.harmonics(directions_xyz, basis.degrees.max())
         return (coefficients * basis.profiles.T) @ angular[basis.degrees * (basis.degrees + 1) + basis.orders]
 
-    turned = np.asarray(
-        jax.jit(turned_coefficients)(make_turning(basis, np.arange(basis.rank), basis.rank + 5), rotations)
+    turning = make_turning(basis, np.arange(basis.rank), basis.rank + 5)
+    in_parts = jax.jit(turned_coefficients, static_argnums=2)(
+        turning, rotations.reshape(3, 3, 3, 3), "float32"
     )
+    turned = np.concatenate(in_parts)
     assert not turned[:, basis.rank :].any()
     for rotation, coefficients in zip(rotations, turned[:, : basis.rank], strict=True):
         expected = on_shells(basis.coefficients, points_xyz @ rotation)  # f(Rᵀu)
