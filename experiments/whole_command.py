@@ -3,7 +3,8 @@
     python experiments/whole_command.py FITCASES.py --device cpu -o whole_command_cpu.csv
 
 FITCASES.py prepares and judges cases with known answers; it shares no code with jaxfit. On the CPU each
-case has two cores to itself, and PowerFit runs with its defaults. On the GPU it runs at 4.71°.
+case has two cores to itself, and PowerFit runs with its defaults. On the GPU it runs at 4.71°, and only
+its second run is timed, since the first may have to compile kernels.
 """
 
 import argparse
@@ -92,6 +93,8 @@ def run_case(name: str, folder: Path, cores: list[int], args: argparse.Namespace
     ]
     theirs += ["-p", 2] if args.device == "cpu" else ["--gpu", "cuda:0", "-a", 4.71]
     try:
+        if args.device == "gpu":
+            seconds(*theirs)
         row |= {"powerfit_s": seconds(*theirs), **judged("powerfit")}
     except subprocess.TimeoutExpired:
         row |= {"powerfit_s": args.limit, "note": "PowerFit was stopped here; the ratios are lower bounds"}
