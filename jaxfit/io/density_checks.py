@@ -10,7 +10,7 @@ from jaxfit.parallel import cores
 # A molecule is a minority of high voxels, so real maps are skewed upwards: 0.9 for a crystal, 3 and more
 # for a particle in solvent.
 _INVERTED_SKEWNESS = -0.5
-_SAMPLE_VOXELS = 2**20
+_SAMPLE_VOXELS = 2**18  # even a molecule that fills a thousandth of its box has hundreds of them
 
 
 def checked_values(values_zyx: np.ndarray, name: str, *, invert: bool) -> tuple[np.ndarray, tuple[str, ...]]:

@@ -8,11 +8,10 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import fields
-from importlib import metadata
+from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jaxfit
 from jaxfit.errors import InputError
 from jaxfit.io.maps import write_map
 from jaxfit.jobs.building.results import BuildResult
@@ -136,7 +135,7 @@ def read_result(directory: str | os.PathLike[str]) -> StoredResult:
 
 def _record(result: Result, job: str, command: Sequence[str] | None) -> dict[str, Any]:
     density, validation = result.density, validation_of(result)
-    packages = ("jax", "jaxlib", "numpy", "optax", "gemmi", "mrcfile")
+    loaded = ("jaxfit", "jax", "jaxlib", "numpy", "gemmi", "mrcfile")  # quicker to ask than their metadata
     return {
         "format_version": FORMAT_VERSION,
         "job": job,
@@ -155,8 +154,8 @@ def _record(result: Result, job: str, command: Sequence[str] | None) -> dict[str
         **result.details,
         **({"validation": validation.numbers()} if validation else {}),
         "warnings": result.warnings,
-        "versions": {"python": platform.python_version(), "jaxfit": jaxfit.__version__}
-        | {name: metadata.version(name) for name in packages},
+        "versions": {"python": platform.python_version(), "optax": metadata.version("optax")}
+        | {name: import_module(name).__version__ for name in loaded},
         "devices": devices.describe(),
         "timings": {stage: round(seconds, 3) for stage, seconds in result.seconds.items()},
     }

@@ -1,6 +1,7 @@
 """All that jaxfit takes from JAX's private modules. Each function says why the public API does not do."""
 
 import atexit
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +10,11 @@ from pathlib import Path
 from typing import Any
 
 _skips_cache = ContextVar("skips_cache", default=False)
+
+
+def import_is_past_extensions() -> bool:
+    """Whether `import jax` has little but Python left to load. It reaches its public modules only later."""
+    return "jax._src.numpy.array_creation" in sys.modules or "jax.numpy" in sys.modules
 
 
 def backends_have_started() -> bool:
