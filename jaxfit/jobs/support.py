@@ -20,6 +20,7 @@ from jaxfit.models.body import Body
 from jaxfit.models.poses import Poses
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.scores import HIGH_PASS_NCC, VARIANCE_FLOOR, WEIGHTED_NCC
+from jaxfit.parallel import blas, cores
 from jaxfit.refine.footprint import FINE_POINTS, make_footprint
 from jaxfit.settings import Settings
 
@@ -59,7 +60,7 @@ def measure_support(target: Target, body: Body, poses: Poses, resolution: float 
 
     centres_xyz = (body.residues.centres_xyz if body.residues else body.landmarks_xyz).astype(np.float32)
     anchors_xyz = centres_xyz[:: -(-len(centres_xyz) // MOST_ANCHORS)]
-    nearest = _squared_distances(points_xyz, anchors_xyz).argmin(1)
+    nearest = _nearest(points_xyz, anchors_xyz)
     sigma = max(LEAST_SIGMA, SIGMA_PER_RESOLUTION * resolution)
     nearness = np.exp(-_squared_distances(anchors_xyz, centres_xyz).astype(float) / (2 * sigma**2))
     pooling = np.column_stack([np.ones(len(anchors_xyz)), nearness])  # the whole body, then each residue
@@ -86,6 +87,16 @@ def measure_support(target: Target, body: Body, poses: Poses, resolution: float 
     if body.residues:
         supported = _by_majority(supported, body.residues.chains)
     return Support(correlations[:, 0], well_fitting, supported)
+
+
+def _nearest(points_xyz: np.ndarray, anchors_xyz: np.ndarray) -> np.ndarray:
+    """The index of each point's anchor. The table of all distances would not stay in the cache."""
+
+    def of_slab(slab: slice) -> np.ndarray:
+        return _squared_distances(points_xyz[slab], anchors_xyz).argmin(1)
+
+    with blas.one_thread():
+        return np.concatenate(cores.for_slabs(of_slab, len(points_xyz), len(anchors_xyz)))
 
 
 def _squared_distances(a_xyz: np.ndarray, b_xyz: np.ndarray) -> np.ndarray:
