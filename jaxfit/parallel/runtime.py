@@ -53,7 +53,8 @@ def import_jax_for_good() -> None:
     """For commands. The import makes objects by the hundred thousand, and none for the collector."""
     gc.disable()
     try:
-        import jax  # noqa: F401
+        with internals.without_search_for_rocm():
+            import jax  # noqa: F401
     finally:
         gc.freeze()
         gc.enable()
