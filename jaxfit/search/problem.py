@@ -106,6 +106,11 @@ class Problem:
             np.int32, copy=False
         )
 
+    @property
+    def flat_strides_zyx(self) -> np.ndarray:
+        """The offset into `flat_maps` of one voxel along each axis."""
+        return self.flat_offsets(np.eye(3, dtype=np.int32))
+
     @cached_property
     def flat_positions(self) -> np.ndarray:
         ranges = (

@@ -87,7 +87,7 @@ def _make_task(problem: Problem) -> Task:
         ),
         template_mean=np.vdot(template, mask) / mask.sum(),
         offsets_zyx=devices.resident(offsets_zyx, size, padded_offsets),
-        strides_zyx=problem.flat_offsets(np.eye(3, dtype=np.int32)),
+        strides_zyx=problem.flat_strides_zyx,
         flat_map=flat_map,
     )
 

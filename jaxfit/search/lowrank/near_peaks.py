@@ -37,7 +37,7 @@ def padded_positions(problem: Problem) -> Positions:
     count = problem.position_count
     flat = np.full(round_up(max(count + 1, LEAST_SIZE), per_octave=1), problem.flat_positions[0])
     flat[:count] = problem.flat_positions
-    return Positions(flat, np.int32(count), problem.flat_offsets(np.eye(3, dtype=np.int32)))
+    return Positions(flat, np.int32(count), problem.flat_strides_zyx)
 
 
 def reach_voxels(problem: Problem) -> int:

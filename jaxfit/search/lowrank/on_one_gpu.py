@@ -56,8 +56,9 @@ def search(problem: Problem, factors: Factors, rotations: np.ndarray, batch_size
     find_rivals = devices.jitted(_rivals_near_peaks, reach=near_peaks.reach_voxels(problem))
     near, rival_poses = find_rivals(factors, positions, scores)
     merge = devices.jitted(_with_best_rivals)
-    found = jax.device_get(merge(winners, estimates, scores, near, rival_poses, score(rival_poses)))
-    return Found(found[0][: problem.position_count], found[1][: problem.position_count], found[2])
+    merged = merge(winners, estimates, scores, near, rival_poses, score(rival_poses))
+    padded, count = Found(*jax.device_get(merged)), problem.position_count
+    return Found(padded.scores[:count], padded.winners[:count], padded.errors)
 
 
 def _in_batches(kernel: Callable[[jax.Array], Any], items: jax.Array, count: Any, batch_size: int) -> Any:
