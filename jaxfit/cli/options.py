@@ -141,7 +141,7 @@ def start_runtime(args: argparse.Namespace, *, in_background: bool = False) -> N
     owns_devices = is_alone and ending.is_command()
     runtime.claim_cores()
     if owns_devices:
-        head_start.wake_gpu()
+        head_start.wake_gpu(for_search=in_background)
     if ending.is_command():
         runtime.reuse_memory()
         runtime.import_jax_for_good()

@@ -27,6 +27,13 @@ def wake_first_gpu() -> None:
             cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
 
 
+def allocate(byte_count: int) -> ctypes.c_void_p:
+    """Memory in this thread's CUDA context, or a null pointer if there is none to be had."""
+    address = ctypes.c_void_p()
+    failed = ctypes.CDLL(_DRIVER).cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(byte_count))
+    return ctypes.c_void_p() if failed else address
+
+
 def visible_gpus() -> list[str]:
     """Their UUIDs, in CUDA's order. Numbers would not do: each task that Slurm confines sees a GPU 0."""
     try:

@@ -3,45 +3,44 @@
 CUDA takes as long to start as JAX does to be imported, and most of that time it spends outside Python.
 """
 
-import ctypes
 import os
 import sys
 import time
-from concurrent.futures import Future
-from importlib.util import find_spec
+from concurrent.futures import Future, wait
+from functools import partial
 from pathlib import Path
 
-from jaxfit.parallel import gpus, internals
+from jaxfit.parallel import cublas, gpus, internals
 from jaxfit.parallel.watch import in_background
 
 # After each call outside Python, a thread waits this long for the interpreter's lock; by default 5 ms.
 SWITCH_SECONDS = 0.0005
 POLL_SECONDS = 0.005  # a hundredth of the time that JAX takes to be imported
-CUBLAS = "*/lib/libcublas.so.1[23]"  # in NVIDIA's wheels, for the versions of CUDA that JAX looks for
+# From the host to a GPU. Each of the default eight costs time at start and exit, and our work is one queue.
+WORK_QUEUES = 1
 
 _starting: Future | None = None
+_warming: Future | None = None
 
 
-def wake_gpu() -> None:
+def wake_gpu(*, for_search: bool) -> None:
     """Before JAX is imported, and only if it is going to take the first GPU."""
+    global _warming
     platforms = os.environ.get("JAX_PLATFORMS") or "gpu"
     has_plugin = any(any(Path(folder).glob("jax_plugins/xla_cuda*")) for folder in sys.path)
     if has_plugin and platforms.startswith(("gpu", "cuda")) and "JAX_CUDA_VISIBLE_DEVICES" not in os.environ:
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(WORK_QUEUES))
         sys.setswitchinterval(SWITCH_SECONDS)
         in_background(gpus.wake_first_gpu)
-        in_background(load_cublas)
+        _warming = in_background(partial(_prepare_cublas, warm_up=for_search))
 
 
-def load_cublas() -> None:
-    """Load what JAX is going to. It takes a tenth of a second, and JAX would hold the interpreter's lock.
-
-    No extension module can be loaded meanwhile, so this waits until JAX's import has loaded most of its own.
-    """
+def _prepare_cublas(*, warm_up: bool) -> None:
+    """No extension module can be loaded while it loads, so this waits until JAX's import needs none."""
     while not internals.import_is_past_extensions():
         time.sleep(POLL_SECONDS)
-    if (wheels := find_spec("nvidia")) and wheels.submodule_search_locations:
-        for library in Path(wheels.submodule_search_locations[0]).glob(CUBLAS):
-            ctypes.CDLL(None).dlopen(os.fsencode(library), os.RTLD_NOW)  # `CDLL(library)` holds the lock too
+    if (library := cublas.load()) and warm_up:
+        cublas.warm_up(library)
 
 
 def start_devices() -> None:
@@ -57,5 +56,7 @@ def start_devices() -> None:
 
 def wait_for_devices() -> None:
     """Raise the error with which they failed to start. Asked a second time, JAX would quietly use the CPU."""
+    if _warming:
+        wait([_warming])  # if that failed, JAX will say why
     if _starting:
         _starting.result()

@@ -14,8 +14,8 @@ _skips_cache = ContextVar("skips_cache", default=False)
 
 
 def import_is_past_extensions() -> bool:
-    """Whether `import jax` has little but Python left to load. It reaches its public modules only later."""
-    return "jax._src.numpy.array_creation" in sys.modules or "jax.numpy" in sys.modules
+    """Whether `import jax` has begun its longest stretch of pure Python. Its public modules come later."""
+    return "jax._src.interpreters.mlir" in sys.modules or "jax.numpy" in sys.modules
 
 
 @contextmanager

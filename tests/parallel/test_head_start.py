@@ -2,12 +2,13 @@
 
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from jaxfit.parallel import head_start
+from jaxfit.parallel import cublas, gpus, head_start, internals
 
 
 @pytest.mark.parametrize(
@@ -27,8 +28,28 @@ def test_a_gpu_is_woken_only_if_jax_will_take_it(has_plugin, variables, wakes, t
         patch.setattr(sys, "path", [str(tmp_path)])
         patch.setattr("os.environ", variables)
         patch.setattr(head_start, "in_background", started.append)
-        head_start.wake_gpu()
+        patch.setattr(head_start, "_warming", None)
+        head_start.wake_gpu(for_search=True)
     assert bool(started) == wakes
+    assert ("CUDA_DEVICE_MAX_CONNECTIONS" in variables) == wakes
+
+
+@pytest.mark.parametrize("for_search", [True, False])
+def test_a_search_waits_until_cublas_is_warm_and_keeps_the_users_queues(for_search, tmp_path, monkeypatch):
+    (tmp_path / "jax_plugins/xla_cuda13").mkdir(parents=True)
+    variables, warmed = {"CUDA_DEVICE_MAX_CONNECTIONS": "4"}, []
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("os.environ", variables)
+    monkeypatch.setattr(sys, "setswitchinterval", lambda _: None)
+    monkeypatch.setattr(gpus, "wake_first_gpu", lambda: None)
+    monkeypatch.setattr(internals, "import_is_past_extensions", lambda: True)
+    monkeypatch.setattr(cublas, "load", lambda: "library")
+    monkeypatch.setattr(cublas, "warm_up", lambda library: time.sleep(0.05) or warmed.append(library))
+    monkeypatch.setattr(head_start, "_warming", None)
+    head_start.wake_gpu(for_search=for_search)
+    head_start.wait_for_devices()
+    assert warmed == (["library"] if for_search else [])
+    assert variables["CUDA_DEVICE_MAX_CONNECTIONS"] == "4"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX has CUDA only on Linux")
@@ -41,7 +62,7 @@ def test_only_the_cublas_that_jax_would_take_is_loaded_ahead(tmp_path, monkeypat
         shutil.copy(psutil._psutil_linux.__file__, tmp_path / name)
     monkeypatch.setattr(sys, "path", [str(tmp_path / "first"), str(tmp_path / "second")])
     monkeypatch.delitem(sys.modules, "nvidia", raising=False)
-    head_start.load_cublas()
+    assert cublas.load()
     mapped = Path("/proc/self/maps").read_text()
     assert [str(tmp_path / name) in mapped for name in names] == [True, False, False]
 
