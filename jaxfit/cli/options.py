@@ -148,6 +148,8 @@ def start_runtime(args: argparse.Namespace, *, in_background: bool = False) -> N
     runtime.configure()
     if owns_devices and in_background:
         head_start.start_devices()
+    elif owns_devices:
+        head_start.require_devices()
     if "coordinator" in args and not owns_devices:
         from jaxfit.parallel.cluster import join_hosts
 

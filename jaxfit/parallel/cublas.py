@@ -42,7 +42,7 @@ def load() -> ctypes.CDLL | None:
     if (wheels := find_spec("nvidia")) and wheels.submodule_search_locations:
         for path in Path(wheels.submodule_search_locations[0]).glob(IN_WHEELS):
             ctypes.CDLL(None).dlopen(os.fsencode(path), os.RTLD_NOW)  # `CDLL` holds the interpreter's lock
-            return ctypes.CDLL(path)
+            return ctypes.CDLL(str(path))
     return None
 
 

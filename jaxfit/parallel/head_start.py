@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 
+from jaxfit.errors import InputError, is_out_of_memory
 from jaxfit.parallel import cublas, gpus, internals
 from jaxfit.parallel.watch import in_background
 
@@ -43,12 +44,25 @@ def _prepare_cublas(*, warm_up: bool) -> None:
         cublas.warm_up(library)
 
 
+def require_devices() -> None:
+    """Start them, or say in one line why they do not start."""
+    import jax
+
+    try:
+        jax.devices()
+    except (RuntimeError, AssertionError) as error:  # the latter, without a word, if CUDA finds no card
+        if is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0].partition(" (")[0] or "JAX finds none"
+        chosen = os.environ.get("JAX_PLATFORMS")
+        advice = f"JAX_PLATFORMS is {chosen}, so change or unset it" if chosen else "try JAX_PLATFORMS=cpu"
+        raise InputError(f"no device starts ({cause}); {advice}") from None
+
+
 def start_devices() -> None:
     """Start them, and then load programs. Any question about the devices waits until they have started."""
     global _starting
-    import jax
-
-    _starting = in_background(jax.devices)
+    _starting = in_background(require_devices)
     from jaxfit.parallel import programs  # only now, so that the devices start during this import too
 
     programs.load_ahead(_starting)

@@ -1,13 +1,19 @@
 """A command's devices start on other threads."""
 
+import os
 import shutil
+import subprocess
 import sys
 import time
 from pathlib import Path
 
+import planted
 import psutil
 import pytest
 
+from jaxfit.errors import InputError
+from jaxfit.io.maps import write_map
+from jaxfit.models.writing import write_model
 from jaxfit.parallel import cublas, gpus, head_start, internals
 
 
@@ -74,5 +80,19 @@ def test_devices_that_fail_to_start_stop_the_command(monkeypatch):
     monkeypatch.setattr("jax.devices", fail)
     monkeypatch.setattr(head_start, "_starting", None)
     head_start.start_devices()
-    with pytest.raises(RuntimeError, match="Unable to initialize"):
+    with pytest.raises(InputError, match="Unable to initialize"):
         head_start.wait_for_devices()
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("words", [["fit", "map.mrc", "10", "model.pdb"], ["inspect", "map.mrc"]])
+@pytest.mark.parametrize("platform", ["cuda", "nonsense"])
+def test_a_platform_that_is_not_there_gets_one_line(words, platform, tmp_path):
+    write_map(planted.density(), tmp_path / "map.mrc")
+    write_model(planted.model(), tmp_path / "model.pdb")
+    environment = os.environ | {"JAX_PLATFORMS": platform, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "jaxfit", *words]
+    ended = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 2
+    assert f"JAX_PLATFORMS is {platform}" in ended.stderr.splitlines()[-1]
+    assert "AssertionError" not in ended.stderr
