@@ -50,6 +50,17 @@ def test_every_kind_of_result_is_drawn(browser, tmp_path, make, fits):
 
 
 @pytest.mark.browser
+def test_a_rankings_cells_line_up_with_their_headings(browser, tmp_path):
+    result = screen_result()
+    ranking = tuple(replace(entry, q_value=3e-9) for entry in result.ranking)
+    browser.open(write(replace(result, ranking=ranking), tmp_path))
+    sides = "[...document.querySelectorAll({!r})].map(cell => getComputedStyle(cell).textAlign)"
+    headings = browser.evaluate(sides.format("thead th"))
+    assert headings[:4] == ["left", "left", "right", "right"]
+    assert browser.evaluate(sides.format("tr[data-row='0'] td")) == headings
+
+
+@pytest.mark.browser
 def test_a_validation_is_drawn_with_its_curves_and_blobs(browser, tmp_path):
     model = replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0))
     result = jaxfit.validate(planted.density(), model, planted.RESOLUTION)

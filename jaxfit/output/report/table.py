@@ -8,6 +8,8 @@ from jaxfit.output.chain_ids import listed_chains, renamed_ranges
 from jaxfit.output.report.markup import badge, remark_row
 from jaxfit.output.report.rows import Contents, Row
 
+NAME_COLUMN = "Model"  # the one that is set to the left, and may wrap
+
 
 def solutions_table(contents: Contents) -> str:
     rows, searched = contents.rows, bool(contents.verdicts)
@@ -22,14 +24,14 @@ def solutions_table(contents: Contents) -> str:
     }
     shared = [name for name, shown in is_shown.items() if shown]
     head = "".join(
-        f'<th class="name">{name}</th>' if name == "Model" else f"<th>{name}</th>"
+        f'<th class="name">{name}</th>' if name == NAME_COLUMN else f"<th>{name}</th>"
         for name in (*contents.columns, *shared)
     )
-    body = "\n".join(_row(index, row, shared) for index, row in enumerate(rows))
+    body = "\n".join(_row(index, row, contents.columns, shared) for index, row in enumerate(rows))
     return f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody>"
 
 
-def _row(index: int, row: Row, shared: list[str]) -> str:
+def _row(index: int, row: Row, own: tuple[str, ...], shared: list[str]) -> str:
     """A row of the table, and under it any remark that is too long for a cell."""
     texts = {"Chains": escape(listed_chains(row.chains)), "Verdict": badge(row.verdict)}
     remark = row.refusal
@@ -37,15 +39,14 @@ def _row(index: int, row: Row, shared: list[str]) -> str:
         texts |= _measures(row.solution)
         unsupported = renamed_ranges(row.solution.unsupported, row.model, row.chains)
         remark = unsupported and f"Unsupported: {unsupported}"
-    cells = [*map(_own_cell, row.cells), *(f"<td>{texts.get(name) or '–'}</td>" for name in shared)]
+    cells = [*map(_own_cell, own, row.cells), *(f"<td>{texts.get(name) or '–'}</td>" for name in shared)]
     selectable = f' data-row="{index}" tabindex="0"' if row.model and row.solution else ""
     return f"<tr{selectable}>{''.join(cells)}</tr>{remark_row(remark, len(cells))}"
 
 
-def _own_cell(cell: str | int | float) -> str:
-    if isinstance(cell, str):
-        return f'<td class="name">{escape(cell)}</td>'
-    return f"<td>{cell:.3f}</td>" if isinstance(cell, float) else f"<td>{cell}</td>"
+def _own_cell(column: str, cell: str | int | float) -> str:
+    text = f"{cell:.3f}" if isinstance(cell, float) else escape(str(cell))
+    return f'<td class="name">{text}</td>' if column == NAME_COLUMN else f"<td>{text}</td>"
 
 
 def _measures(found: Solution) -> dict[str, str]:
