@@ -49,7 +49,7 @@ def split_chain(
     residues: np.ndarray, anchors_xyz: np.ndarray, pae: np.ndarray | None, contact: float = CONTACT
 ) -> Domain:
     """The tree of some residues of one chain. `anchors_xyz` and `pae` are of the whole model."""
-    distances = spatial.distance_matrix(anchors_xyz[residues], anchors_xyz[residues])
+    distances = spatial.distance.cdist(anchors_xyz[residues], anchors_xyz[residues])
     edges = (distances < contact).astype(float)
     if pae is not None:
         errors = pae[np.ix_(residues, residues)]
