@@ -28,10 +28,10 @@ def test_an_unknown_method_is_refused():
 def test_a_mistaken_invert_is_told_to_leave_it_out(tmp_path):
     map_path, _ = planted.write_inputs(tmp_path)
     model = replace(planted.model(), positions_xyz=planted.placed(planted.model(), 0))
-    with pytest.warns(jaxfit.InputWarning) as caught:
-        jaxfit.score(jaxfit.read_map(map_path, invert=True), model, planted.RESOLUTION)
-    notes = [str(note.message) for note in caught if note.category is jaxfit.InputWarning]
-    assert [note.split("if so, ")[1] for note in notes] == ["leave out --invert."]
+    inverted = jaxfit.read_map(map_path, invert=True)
+    with pytest.warns(jaxfit.InputWarning) as notes:
+        jaxfit.score(inverted, model, planted.RESOLUTION)
+    assert [str(note.message).split("if so, ")[1] for note in notes] == ["leave out --invert."]
 
 
 def test_a_map_that_changed_since_it_was_read_is_checked_again(tmp_path):
