@@ -3,7 +3,7 @@
     python -m experiments.symmetry_detection DATA [--only REGEX] [--resolution-factor 1.4] [--seed 1]
 
 DATA is the folder of public test data. This prints a row for each map of docs/maps.md. The simulated maps are
-tilted, off-centre and noisy, in another way for each seed. tests/maps/test_symmetry.py uses them too.
+tilted, off-centre and noisy, in another way for each seed. tests/symmetry/test_symmetry.py uses them too.
 """
 
 import argparse
@@ -20,9 +20,9 @@ from scipy.spatial.transform import Rotation
 import jaxfit
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import grid_around, point_density
-from jaxfit.maps.symmetry import Symmetry, find_symmetry
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.studies.synthetic import synthetic_chain
+from jaxfit.symmetry import Symmetry, find_symmetry
 
 NOISE = 0.15  # white, as a share of the density at a typical atom
 TWIST_TOLERANCE_DEG, RISE_TOLERANCE = 0.3, 0.01  # the latter as a share

@@ -86,6 +86,16 @@ class Settings:
         return self.scorer.compare == "ncc"
 
     @property
+    def of_templates(self) -> tuple["Score", bool, str]:
+        """All of them that a template depends on."""
+        return self.scorer, self.core_weighted, self.dtype
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether NumPy alone makes the templates, so that any core may."""
+        return self.score in CHOICES["score"] and not self.core_weighted
+
+    @property
     def dense(self) -> bool:
         """Whether the search's own grid was asked for, rather than being a step towards refinement."""
         return self.angle is not None or self.voxel is not None or self.refine == "none"

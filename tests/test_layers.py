@@ -9,8 +9,9 @@ import jaxfit
 
 PACKAGE = Path(jaxfit.__file__).parent
 LAYERS = [
-    *("__main__", "run", "cli", "studies", "api", "output", "jobs", "search", "refine"),
-    *("maps", "models", "motif", "io", "hosts", "runtime", "settings", "ops", "summaries", "errors", "lazy"),
+    *("__main__", "run", "cli", "studies", "api", "output", "jobs", "search", "symmetry", "refine"),
+    *("maps", "models", "motif", "io", "hosts", "runtime", "settings", "ops"),
+    *("cores", "keeping", "summaries", "errors", "lazy"),
 ]
 
 

@@ -42,7 +42,7 @@ def test_a_job_runs_the_operations_the_search_and_minimise(job, moves, tmp_path)
     assert set(calls) >= OPERATIONS | {"exhaustive_search", "minimise"} | moves
 
 
-def test_only_minimise_steps_an_optimiser_and_scipy_serves_only_powells_method_and_symmetry_axes():
+def test_only_minimise_steps_an_optimiser_and_scipy_serves_only_powells_method():
     package = Path(jaxfit.__file__).parent
 
     def users(pattern):
@@ -51,4 +51,4 @@ def test_only_minimise_steps_an_optimiser_and_scipy_serves_only_powells_method_a
     assert users(r"jax\.(grad|vjp|jacfwd|jacrev)\(|optax\.apply_updates|with_extra_args_support") == [
         "optimise.py"
     ]
-    assert users(r"scipy\.optimize import .*(minimize|least_squares)") == ["axes.py", "poses.py"]
+    assert users(r"scipy\.optimize import .*(minimize|least_squares)") == ["poses.py"]

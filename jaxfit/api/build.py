@@ -14,6 +14,7 @@ from jaxfit.api.molecules import (
     with_copies,
 )
 from jaxfit.api.targets import Resolution, load_target, subtract_fixed
+from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
 from jaxfit.jobs.assemble import assemble_molecules
 from jaxfit.jobs.build import build_molecules
@@ -23,19 +24,20 @@ from jaxfit.jobs.links import carrier_in_place, rigid_carrier
 from jaxfit.jobs.results import AssemblyResult, BuildResult, Run
 from jaxfit.jobs.sampling import Sampling
 from jaxfit.jobs.validate import validate_assembly, validate_models
-from jaxfit.maps.symmetry import check_symmetry_name
-from jaxfit.maps.symmetry.find import usable_symmetry
 from jaxfit.maps.target import Target
 from jaxfit.models.links import Carrier
 from jaxfit.models.molecule import Molecule
 from jaxfit.models.placement import as_given
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.settings import Settings
+from jaxfit.symmetry import Symmetry, check_symmetry_name
+from jaxfit.symmetry.find import usable_symmetry
 
 NOT_FOR_ASSEMBLE = ("hand", "solutions")
 NOT_FOR_BUILD = (*NOT_FOR_ASSEMBLE, "refine", "precision")  # bending needs the defaults of these
 
 
+@one_blas_thread()
 def assemble(
     map: MapSource,
     models: Sequence[ModelEntry],
@@ -98,6 +100,7 @@ def assemble(
     )
 
 
+@one_blas_thread()
 def build(
     map: MapSource,
     models: Sequence[ModelEntry],
@@ -186,22 +189,27 @@ def _make_job(
     *,
     in_place: bool = False,
 ) -> tuple[Job, LocatedLinks | None]:
-    """Take out the fixed model, check that the molecules fit, read the links, and find the symmetry."""
+    """Take out the fixed model, check that the molecules fit, and read the links."""
     target, fixed = subtract_fixed(whole, fixed, log)
     monitor, models = log.monitor, [molecule.model for molecule in molecules]
     with monitor.stage("read"):
         for molecule in molecules:
             log.hold(_checked(molecule, whole, in_place=in_place))
         table = None if crosslinks is None else load_links(crosslinks, models, fixed, log)
-    log.warn()
+    log.catch_up()
     links = table.links if table else ()
     monitor.add_inputs(links, *(x for m in molecules for x in (m.model, m.copies, m.loose, m.pae)))
-    with monitor.stage("symmetry"):
-        group, notes = usable_symmetry(whole, None if in_place else symmetry)
-    log.warn(notes)
-    log.details["symmetry"] = group and group.describe()
+    # No mates would be placed if each molecule is wanted once.
+    is_needless = str(symmetry).lower() == "auto" and all(molecule.copies == 1 for molecule in molecules)
+
+    def find_symmetry() -> Symmetry | None:
+        with monitor.stage("symmetry"):
+            group, notes = usable_symmetry(whole, None if in_place or is_needless else symmetry)
+        log.warn(notes)
+        return group
+
     log.details["predictions"] = [molecule.origin for molecule in molecules if molecule.origin]
-    return Job(molecules, whole, target, fixed, group, links, settings, seed, monitor), table
+    return Job(molecules, whole, target, fixed, find_symmetry, links, settings, seed, monitor), table
 
 
 def _finish(
@@ -213,6 +221,7 @@ def _finish(
     log: RunLog,
 ) -> Run:
     """The fields that both results have. The links are measured in the carriers."""
+    log.details["symmetry"] = job.symmetry and job.symmetry.describe()
     if sampling or links:
         log.details["sampling"] = sampling and sampling.details
     log.hold(sampling.warnings if sampling else ())

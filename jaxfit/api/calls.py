@@ -1,10 +1,11 @@
 """What every call of a public function has beside its inputs: settings, a seed, and a log for its result."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from numbers import Integral
 
+from jaxfit import cores
 from jaxfit.errors import InputError, InputWarning
 from jaxfit.jobs.diagnosis import Diagnosis
 from jaxfit.jobs.results import MeasuredLink, Run
@@ -25,6 +26,7 @@ class RunLog:
         self.details: dict[str, object] = {}  # for run.json
         self.warnings: list[str] = []
         self._shown = 0
+        self._awaited: list[Callable[[], Diagnosis]] = []
 
     def hold(self, notes: Iterable[str]) -> None:
         """Keep warnings back until the next `warn`, so that a refusal of another input comes alone."""
@@ -41,6 +43,16 @@ class RunLog:
     def add(self, diagnosis: Diagnosis) -> None:
         self.details |= diagnosis.details
         self.warn(diagnosis.warnings)
+
+    def begin(self, check: Callable[[], Diagnosis]) -> None:
+        """Let another core make a check that the work does not depend on. `catch_up` adds what it finds."""
+        self._awaited.append(cores.begin(check))
+
+    def catch_up(self) -> None:
+        """Wait for the checks that were begun, and show all warnings so far."""
+        while self._awaited:
+            self.add(self._awaited.pop(0)())
+        self.warn()
 
     def finish(self, whole: Target, settings: Settings, links: tuple[MeasuredLink, ...] = ()) -> Run:
         """The fields that all results have."""

@@ -6,8 +6,9 @@ from jaxfit.api.calls import RunLog, checked_seed, make_settings
 from jaxfit.api.inputs import LinkSource, LocatedLinks, MapSource, load_body, load_links
 from jaxfit.api.listing import ModelSource
 from jaxfit.api.targets import Resolution, load_target, subtract_fixed
+from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
-from jaxfit.jobs.diagnosis import Placed, check_hand, check_voxel_size, explain_failure
+from jaxfit.jobs.diagnosis import Placed, begin_voxel_check, check_hand, check_voxel_size, explain_failure
 from jaxfit.jobs.fit import Fit, fit_each_hand
 from jaxfit.jobs.links import rigid_carrier
 from jaxfit.jobs.results import FitResult, MeasuredLink, Solution
@@ -22,6 +23,7 @@ from jaxfit.settings import Settings
 NARROW_LEAD = 1 / 3  # of the z-score; the confident fits of wrong hands in the trials led by less
 
 
+@one_blas_thread()
 def fit(
     map: MapSource,
     model: ModelSource | DensityMap,
@@ -66,7 +68,12 @@ def fit(
             raise InputError("the search object is a map, which has no residues; leave out the cross-links")
         links = load_links(crosslinks, [model], fixed, log)
 
+    if chosen.dense:  # such a search may take minutes, and a warning should not come only then
+        log.catch_up()
+    if chosen.refine != "none":
+        begin_voxel_check(target, body)
     fits = fit_each_hand(target, body, chosen, log.monitor)
+    log.catch_up()
     hand = max(fits, key=lambda name: fits[name].best_score)
     found = fits[hand]
     whole = whole if hand == "given" else found.target

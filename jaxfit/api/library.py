@@ -20,6 +20,7 @@ from jaxfit.api.listing import Input, fetch
 from jaxfit.api.molecules import molecules_of, open_molecules
 from jaxfit.errors import InputError
 from jaxfit.io.packed import Files
+from jaxfit.io.predictors import find_pae
 from jaxfit.maps.target import Room, Target
 from jaxfit.models.body import Body, body_of_atoms
 from jaxfit.models.model import AtomicModel
@@ -31,8 +32,9 @@ from jaxfit.runtime.workers import Workers, free_cores
 
 MOST_READERS = 8  # threads; they wait for the disk and unpack side by side, but share Python's lock
 FEWEST_WORKERS, MOST_WORKERS = 3, 16  # fewer leave no core idle that they could use; more outrun a GPU
-FILES_PER_WORKER = 48  # reading so many takes as long as starting one
-FILES_PER_CALL, CALLS_AHEAD = 8, 3  # of each worker, so that it has work while a batch is on the devices
+FILES_PER_WORKER = 16  # reading so many predictions takes as long as starting one
+FILES_PER_CALL, CALLS_AHEAD = 2, 6  # of each worker, so that it has work while a batch is on the devices
+KEPT_BYTES = 256 << 20  # of what is unpacked; an archive no larger need not be read again for its best models
 MOST_REMARKS = 10  # a library of predictions would give the same advice a thousand times
 
 Prepared = TypeVar("Prepared")
@@ -77,6 +79,12 @@ class Library:
                     for read in reads:
                         yield from self._usable(self.inputs[done], read)
 
+    def unpack(self, names: Sequence[str]) -> None:
+        """Keep these parts' files at hand. For each by itself, a compressed tar is read from its start."""
+        paths = [path for name in names if (path := self._source_of[name][0].path)]
+        paes = [find_pae(path, self.files) for path in filter(self.files.is_packed, paths)]
+        self.files.on_disk([*paths, *filter(None, paes)])
+
     def model(self, name: str) -> AtomicModel:
         return replace(self._read_again(name).model(), name=name)
 
@@ -117,7 +125,8 @@ class Library:
             return self._reader.parts(*molecule)[0][name]
 
     def _fetch(self, one: Input, scratch: str) -> _Fetched:
-        folder = Path(mkdtemp(dir=scratch)) if one.path and self.files.is_packed(one.path) else None
+        is_passing = one.path and self.files.is_packed(one.path) and self.files.unpacked_bytes > KEPT_BYTES
+        folder = Path(mkdtemp(dir=scratch)) if is_passing else None
         try:
             return _Fetched(fetch(one, self.files, folder, with_pae=self.domains is not False), folder)
         except InputError as error:
@@ -150,7 +159,7 @@ class Library:
 
 
 class _Fetched(NamedTuple):
-    """A source that any thread or worker can read. One from an archive is now in a folder of its own."""
+    """A source that any thread or worker can read. One from a large archive is in a folder of its own."""
 
     input: Input
     folder: Path | None

@@ -15,12 +15,12 @@ from jaxfit.io.maps import read_mask
 from jaxfit.maps.grids import bounding_box
 from jaxfit.maps.residual import molecule_mass
 from jaxfit.maps.simulation import simulate_density
-from jaxfit.maps.symmetry import find_symmetry
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.runtime import process
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.settings import require_positive
 from jaxfit.summaries import Summary, picked, summarised
+from jaxfit.symmetry import find_symmetry
 
 
 class Axis(TypedDict):
@@ -92,7 +92,7 @@ def inspect(
     process.configure()
     log = RunLog(_monitor)
     target = load_target(map, "auto" if resolution is None else resolution, log, mask, half_maps)
-    log.warn()
+    log.catch_up()
     inside = target.envelope.values_zyx > 0
     symmetry = find_symmetry(target, "auto").describe()
     return Inspection(

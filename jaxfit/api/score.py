@@ -12,6 +12,7 @@ from jaxfit.api.calls import RunLog, make_settings
 from jaxfit.api.inputs import MapSource, load_body, require_inside
 from jaxfit.api.listing import ModelSource
 from jaxfit.api.targets import Resolution, load_target, subtract_fixed
+from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
 from jaxfit.jobs.diagnosis import Placed, check_pose, check_voxel_size, is_in_place
 from jaxfit.jobs.fit import score_in_place
@@ -28,6 +29,7 @@ from jaxfit.runtime.monitor import Monitor
 from jaxfit.settings import Settings
 
 
+@one_blas_thread()
 def score(
     map: MapSource,
     model: ModelSource | DensityMap,
@@ -60,6 +62,7 @@ def score(
     whole = load_target(map, resolution, log, mask, half_maps)
     target, fixed = subtract_fixed(whole, fixed, log)
     model, body = load_body(model, chains, min_plddt, whole, log)
+    log.catch_up()
     if not isinstance(model, DensityMap):
         log.warn(require_inside(model, whole.density))
     pose = score_in_place(target, whole, body, chosen)
@@ -68,6 +71,7 @@ def score(
     return pose
 
 
+@one_blas_thread()
 def validate(
     map: MapSource,
     model: ModelSource,
@@ -103,6 +107,7 @@ def validate(
     atoms, body = load_body(model, chains, min_plddt, whole, log)
     if isinstance(atoms, DensityMap):
         raise InputError(f"{atoms.name} is a map, which has no atoms to validate; give a PDB or mmCIF file")
+    log.catch_up()
     log.warn(require_inside(atoms, whole.density))
     with log.monitor.stage("refine"):
         pose = score_in_place(target, whole, body, chosen)
@@ -162,6 +167,7 @@ def prepare_score(
     whole = load_target(map, resolution, log, mask, half_maps)
     target, _ = subtract_fixed(whole, fixed, log)
     _, body = load_body(model, chains, min_plddt, whole, log)
+    log.catch_up()
     density = jax.device_get(target.packed(target.resolution, chosen))
     footprint = Ladder(target, body, [target.resolution], chosen).footprint(target.resolution, FINE_POINTS)
     return ScoreInputs(

@@ -9,6 +9,7 @@ from jaxfit.api.inputs import MapSource
 from jaxfit.api.library import Library, workers_for
 from jaxfit.api.listing import ModelSource, list_inputs, origins
 from jaxfit.api.targets import Resolution, load_target, subtract_fixed
+from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
 from jaxfit.io.packed import Files
 from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_voxel_size, explain_failure
@@ -23,9 +24,11 @@ from jaxfit.runtime.workers import Workers
 from jaxfit.settings import CHOICES, Settings
 
 WORKER_MODULES = ("jaxfit.api.library", "jaxfit.jobs.first_pass")
+UNPACKED_LEADERS = 100  # seldom do more get a full fit
 MIRRORED_MODELS = 10  # from the head of the ranking, where its outline puts a model even in the wrong hand
 
 
+@one_blas_thread()
 def screen(
     map: MapSource,
     models: ModelSource | Sequence[ModelSource],
@@ -74,7 +77,7 @@ def screen(
             workers = opened.enter_context(closing(Workers(count, WORKER_MODULES)))
         whole = load_target(map, resolution, log, mask, half_maps)
         target, fixed = subtract_fixed(whole, fixed, log)
-        log.warn()
+        log.catch_up()
         library = Library(inputs, files, whole, chains, min_plddt, domains, log.monitor)
         return _screen(target, fixed, library, workers, chosen, log, first_pass=first_pass)
 
@@ -98,6 +101,7 @@ def _screen(
             funnel.pass_first(sketches)
     with monitor.stage("screen"):
         if first_pass:
+            library.unpack(funnel.leaders(UNPACKED_LEADERS + settings.solutions))
             funnel.fit_survivors(library.body, settings.solutions)
         else:
             funnel.fit_fully(library.bodies())

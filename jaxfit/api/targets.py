@@ -3,15 +3,18 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
+from jaxfit import cores
 from jaxfit.api.calls import RunLog
 from jaxfit.api.inputs import MapSource, load_map, load_model, require_inside
 from jaxfit.api.listing import ModelSource
 from jaxfit.errors import InputError
 from jaxfit.io.maps import read_mask
+from jaxfit.jobs.diagnosis import Diagnosis
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.filters import resample
 from jaxfit.maps.grids import describe_grid
@@ -37,7 +40,10 @@ def load_target(
     mask: MapSource | None = None,
     half_maps: Sequence[MapSource] | None = None,
 ) -> Target:
-    """What "auto" gives depends on no model, whose errors would pass for blur. So all commands agree."""
+    """What "auto" gives depends on no model, whose errors would pass for blur. So all commands agree.
+
+    A stated resolution is checked meanwhile, and `log.catch_up` waits for that.
+    """
     stated = stated_resolution(resolution)
     with log.monitor.stage("read"):
         density = load_map(map)
@@ -49,20 +55,20 @@ def load_target(
         whole = make_target(density, stated or 2 * density.voxel_size, mask=region)
         if halves:
             _require_same_molecule(halves, whole)
-        estimate = half_map_resolution(*halves, whole) if halves else target_resolution(whole)
-        measured = _usable(estimate, density)
         if stated is None:
+            log.details["measured_resolution"] = measured = _measured_resolution(whole, halves)
             whole = make_target(density, measured, mask=region)
-        elif contradiction(stated, measured):
-            log.hold([_contradiction(density, stated, measured, from_halves=bool(halves))])
+        else:
+            log.begin(partial(_check_stated, whole, halves))
     log.hold(whole.warnings)
     log.details |= {
         "mask": region and region.name,
         "half_maps": halves and [half.name for half in halves],
         "resolution_from": "user" if stated else "half maps" if halves else "map",
-        "measured_resolution": measured,
     }
-    return replace(whole, half_maps=halves)
+    whole = replace(whole, half_maps=halves)
+    cores.begin(lambda: (whole.uncut, whole.contour))  # every job needs both
+    return whole
 
 
 def subtract_fixed(
@@ -86,18 +92,24 @@ def stated_resolution(resolution: Resolution) -> float | None:
     return float(require_positive("the resolution", resolution, "Å, or auto"))
 
 
-def _usable(estimate: float, density: DensityMap) -> float:
+def _measured_resolution(target: Target, halves: tuple[DensityMap, DensityMap] | None) -> float:
     """Within what the grid can hold, and rounded so that the printed number repeats the run."""
+    density, estimate = (
+        target.density,
+        half_map_resolution(*halves, target) if halves else target_resolution(target),
+    )
     side = max(density.values_zyx.shape) * density.voxel_size
     return float(f"{np.clip(estimate, 2 * density.voxel_size, side):.3g}")
 
 
-def _contradiction(density: DensityMap, stated: float, measured: float, *, from_halves: bool) -> str:
-    source = f"the half maps of {density.name} show" if from_halves else f"{density.name} shows"
-    return (
+def _check_stated(target: Target, halves: tuple[DensityMap, DensityMap] | None) -> Diagnosis:
+    density, stated, measured = target.density, target.resolution, _measured_resolution(target, halves)
+    source = f"the half maps of {density.name} show" if halves else f"{density.name} shows"
+    warning = (
         f"{source} a resolution of about {measured:.1f} Å, not {stated:g} Å; correct it or give auto, "
         f"or check the voxel size of {density.voxel_size:.4g} Å (--voxel-size)"
     )
+    return Diagnosis({"measured_resolution": measured}, (warning,) * contradiction(stated, measured))
 
 
 def _check_resolution(density: DensityMap, resolution: float) -> tuple[str, ...]:

@@ -6,8 +6,10 @@ import math
 import os
 import sys
 import textwrap
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +22,7 @@ from jaxfit.models.selection import range_lengths
 from jaxfit.output.links import LINKS, describe_links
 from jaxfit.output.saved_state import SavedState
 from jaxfit.output.validation import describe_validation
-from jaxfit.runtime import exchange
+from jaxfit.runtime import exchange, threads
 from jaxfit.runtime.monitor import Monitor, State, Work
 
 if TYPE_CHECKING:  # it is slow to import, and only a terminal needs it
@@ -42,6 +44,7 @@ class TerminalMonitor(Monitor):
         self._saved = None if output is None else SavedState(output)
         self._has_resumed = False
         self._said: set[str] = set()
+        self._saving = threading.Lock()
         self._unsaved: dict[Work, State] = {}
         self._has_saved, self._saved_at = False, time.monotonic()
         try:
@@ -60,7 +63,7 @@ class TerminalMonitor(Monitor):
         return True
 
     def advance(self, what: str, done: int, total: int) -> None:
-        if not (self.speaks and sys.stderr and sys.stderr.isatty()):
+        if not (self.speaks and sys.stderr and sys.stderr.isatty()) or threads.is_task():
             return
         if self._bar is None or (self._bar.desc, self._bar.total) != (what, total) or done < self._bar.n:
             from tqdm import tqdm
@@ -94,9 +97,11 @@ class TerminalMonitor(Monitor):
         return state
 
     def offer(self, work: Work, state: State) -> None:
-        self._unsaved[work] = state
-        if time.monotonic() - self._saved_at >= self._interval:
-            self.save()
+        with self._saving:
+            # Another task may save it while this one goes on.
+            self._unsaved[work] = deepcopy(state) if threads.is_task() else state
+            if time.monotonic() - self._saved_at >= self._interval:
+                self.save()
 
     def save(self) -> bool:
         """Write what was offered since the last time, and say whether anything is saved."""

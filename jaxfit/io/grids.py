@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxfit import cores
 from jaxfit.errors import InputError
 from jaxfit.io import streams
-from jaxfit.runtime import threads
 
 _MAX_DRIFT_VOXELS = 0.02  # rounding in a header moves the far corner by less
 _INSET = 1e-7  # relative; above rounding, and far below a voxel in the largest box
@@ -84,7 +84,7 @@ def checked_values(values_zyx: np.ndarray, name: str, *, invert: bool) -> tuple[
 
 def _extremes(values: np.ndarray) -> tuple[float, float]:
     """The lowest and highest value; NaN, if there is one."""
-    ends = np.array(threads.over_planes(lambda planes: (planes.min(), planes.max()), values))
+    ends = np.array(cores.over_planes(lambda planes: (planes.min(), planes.max()), values))
     return float(ends.min()), float(ends.max())
 
 

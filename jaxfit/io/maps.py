@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from jaxfit import cores
 from jaxfit.errors import InputError
 from jaxfit.io import streams
 from jaxfit.io.archive import locate
@@ -21,7 +22,6 @@ from jaxfit.io.mrc import read_mrc, write_mrc
 from jaxfit.io.situs import read_situs
 from jaxfit.io.streams import as_text, one_line, open_unpacked
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.runtime import threads
 
 # The maps that have been checked, each with the sum of its values, which shows a change made in place.
 _checked: WeakKeyDictionary[DensityMap, float] = WeakKeyDictionary()
@@ -139,7 +139,7 @@ def _total(density: DensityMap) -> float:
     def total(planes: np.ndarray) -> float:
         return float(planes.sum())
 
-    return sum(threads.over_planes(total, density.values_zyx))
+    return sum(cores.over_planes(total, density.values_zyx))
 
 
 def _checked_voxel_size(voxel_size: float, subject: str) -> float:

@@ -6,6 +6,7 @@ import shutil
 import tarfile
 import zipfile
 import zlib
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -42,7 +43,7 @@ class Files:
         self._copies: dict[Path, Path] = {}
         self._open: dict[Path, tarfile.TarFile | zipfile.ZipFile] = {}
         self._handles, self._folders = ExitStack(), ExitStack()
-        self._scratch = ""
+        self._scratch, self.unpacked_bytes = "", 0
 
     def members(self, archive: Path) -> list[Path]:
         """Its regular files, but for links, hidden files and what macOS adds."""
@@ -73,7 +74,7 @@ class Files:
 
         A copy goes under its last name alone, so that no archive can write outside the folder.
         """
-        copies = {} if folder else self._copies
+        copies = ChainMap({}, self._copies) if folder else self._copies
         packed = {path: self._members[path] for path in paths if self.is_packed(path) and path not in copies}
         for path, member in sorted(packed.items(), key=lambda item: (item[1].archive, item[1].number)):
             if member.size > (streams.MAX_DOWNLOAD_BYTES if is_archive(path) else streams.MAX_MODEL_BYTES):
@@ -82,6 +83,7 @@ class Files:
             with self._reading(member.archive) as opened, copy.open("wb") as file:
                 shutil.copyfileobj(_stream(opened, member.entry), file)
             copies[path] = copy
+            self.unpacked_bytes += member.size
         return [copies.get(path, path) for path in paths]
 
     def close(self) -> None:

@@ -15,6 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from jaxfit import cores
 from jaxfit.errors import InputError
 from jaxfit.runtime import threads
 
@@ -116,7 +117,7 @@ def read_into(stream: io.BufferedIOBase, view: memoryview) -> int:
     starts = range(0, len(view), CHUNK_BYTES)
     if len(starts) > 1 and type(stream) is io.BufferedReader and hasattr(os, "preadv"):
         file, first = stream.fileno(), stream.tell()
-        counts = threads.each(lambda at: os.preadv(file, [view[at : at + CHUNK_BYTES]], first + at), starts)
+        counts = cores.each(lambda at: os.preadv(file, [view[at : at + CHUNK_BYTES]], first + at), starts)
         if sum(counts) == len(view):  # otherwise the file is short, or gives little at a time
             stream.seek(first + len(view))
             return len(view)

@@ -22,6 +22,7 @@ from jaxfit.models.molecule import Molecule
 from jaxfit.models.placement import Placement, as_given, untie
 from jaxfit.refine.bending import Softness, compare_placements
 from jaxfit.refine.geometry import regularise
+from jaxfit.runtime import threads
 
 NOT_THERE = "the map does not show it where it lies; leave out --in-place to search for it"
 TELLING_DOMAINS = 4  # that check the voxel size; their errors average out
@@ -171,17 +172,20 @@ def _built_copies(
 ) -> dict[Molecule, list[BuiltCopy]]:
     """The models as they are written: trimmed, with sound geometry, and with a verdict on each domain."""
     everything = [np.ones_like(placement.is_seen) for placement in placements]
-    shown = []
-    for placement, kept in zip(
-        placements, everything if keep_all else kept_residues(job, placements), strict=True
-    ):
-        supported = job.supported(placement, kept) & placement.is_seen
-        leaves = [leaf for leaf in placement.molecule.tree.leaves if kept[leaf.residues].any()]
-        verdicts = {leaf: _verdict(job, placement, leaf, supported[leaf.residues].mean()) for leaf in leaves}
-        shown += [_Shown(kept, supported, verdicts)] * placement.copies
+    masks = everything if keep_all else kept_residues(job, placements)
     copies = untie(placements)
-    with job.monitor.stage("geometry"):
-        positions = regularise(copies, [found.kept for found in shown], job.fixed_xyz)
+    of_copies = [kept for one, kept in zip(placements, masks, strict=True) for _ in range(one.copies)]
+
+    def mend_geometry() -> list[np.ndarray]:
+        with job.monitor.stage("geometry"):
+            return regularise(copies, of_copies, job.fixed_xyz)
+
+    with threads.beside(mend_geometry) as mended:
+        judged = threads.side_by_side(
+            lambda pair: _shown(job, *pair), list(zip(placements, masks, strict=True))
+        )
+        shown = [found for one, found in zip(placements, judged, strict=True) for _ in range(one.copies)]
+        positions = mended()
 
     built: dict[Molecule, list[BuiltCopy]] = {}
     for copy, (kept, supported, verdicts), positions_xyz in zip(copies, shown, positions, strict=True):
@@ -200,6 +204,13 @@ def _built_copies(
             )
         )
     return built
+
+
+def _shown(job: Job, placement: Placement, kept: np.ndarray) -> _Shown:
+    supported = job.supported(placement, kept) & placement.is_seen
+    leaves = [leaf for leaf in placement.molecule.tree.leaves if kept[leaf.residues].any()]
+    verdicts = {leaf: _verdict(job, placement, leaf, supported[leaf.residues].mean()) for leaf in leaves}
+    return _Shown(kept, supported, verdicts)
 
 
 def _verdict(job: Job, placement: Placement, leaf: Domain, supported: float) -> str:

@@ -1,6 +1,8 @@
 """What a finished search says about its map: the voxel size, the hand and the size of the molecule."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.io.records import merge_structures
 from jaxfit.jobs.fit import fit_other_hand, score_in_place
 from jaxfit.jobs.judge import ABOVE_CHANCE, MOSTLY
 from jaxfit.jobs.results import BuiltCopy, PoseScore, Solution
+from jaxfit.keeping import kept
 from jaxfit.maps.packing import PackedMap
 from jaxfit.maps.residual import molecule_mass
 from jaxfit.maps.target import Target
@@ -48,35 +51,57 @@ def refine_voxel_size(target: Target, body: Body, pose: Poses) -> VoxelSize:
     which is linear in a, aω, at and ag. The term in b takes up a difference in blur, which would otherwise
     pass for growth. A body that has to grow by some factor shows voxels that are too large by that factor.
     """
-    settings = Settings(score=default_score(target.half_maps))
-    voxel_size = target.refinement_voxel(target.resolution)
-    template = make_template(body, target.resolution, voxel_size, settings)
-    values_zyx = template.density.values_zyx
-    voxels = np.unique(spread_by_weight(template.mask_zyx.ravel(), MOST_POINTS))
-    points_xyz = template.density.to_xyz(np.stack(np.unravel_index(voxels, values_zyx.shape), axis=1))
-    slopes_xyz = np.stack([along.ravel()[voxels] for along in np.gradient(values_zyx, voxel_size)[::-1]], 1)
-    motions = np.column_stack(
-        [np.cross(points_xyz, slopes_xyz), slopes_xyz, (points_xyz * slopes_xyz).sum(1)]
-    )
-    nuisances = ops.laplacian(values_zyx, xp=np).ravel()[voxels], np.ones(len(voxels))
-    design = np.column_stack([values_zyx.ravel()[voxels], -motions, *nuisances])
-    solver = np.linalg.pinv(design)
-
-    points = pad_to(points_xyz, MOST_POINTS).T, pad_to(solver, MOST_POINTS, axis=1)
+    settings, (points_xyz, design, solver, repeats) = _settings(target), _linearised(target, body)
+    points = pad_to(points_xyz, MOST_POINTS, axis=1), pad_to(solver, MOST_POINTS, axis=1)
     sizes = body.gyration_radius, LARGEST_STEP * target.resolution
     with jax.enable_x64(False):
         density = on_first_device(target.packed(target.resolution, settings))
         arrays = in_single_precision((*points, pose.rotations[0], pose.centres_xyz[0], *sizes))
         growth, values = same_on_all_hosts(devices.jitted(_best_growth)(density, *arrays))
-    values = values[: len(voxels)]
+    values = values[: design.shape[1]]
     coefficients = solver @ values
-    # Points closer than half the resolution are not independent.
-    repeats = max(len(voxels) / template.mask_zyx.sum() * (target.resolution / 2 / voxel_size) ** 3, 1)
-    noise = np.std(values - design @ coefficients) * np.sqrt(repeats)
+    noise = np.std(values - coefficients @ design) * np.sqrt(repeats)
     refined = target.given.voxel_size / np.exp(float(growth))
     return VoxelSize(
         float(refined), float(refined * noise * np.linalg.norm(solver[7]) / abs(coefficients[0]))
     )
+
+
+def begin_voxel_check(target: Target, body: Body) -> None:
+    """Let another core do what `refine_voxel_size` needs no pose for."""
+    cores.begin(partial(_linearised, target, body))
+
+
+def _settings(target: Target) -> Settings:
+    return Settings(score=default_score(target.half_maps))
+
+
+class _Linearised(NamedTuple):
+    points_xyz: np.ndarray  # (3, points)
+    design: np.ndarray  # (10, points): what a, aω, at, ag, b and c multiply
+    solver: np.ndarray  # (10, points): its pseudo-inverse
+    repeats: float  # points for each that is independent of the others
+
+
+def _linearised(target: Target, body: Body) -> _Linearised:
+    resolution, voxel_size = target.resolution, target.refinement_voxel(target.resolution)
+
+    def make() -> _Linearised:
+        template = make_template(body, resolution, voxel_size, _settings(target))
+        values_zyx, inside = template.density.values_zyx, np.flatnonzero(template.mask_zyx > 0)
+        drawn = spread_by_weight(template.mask_zyx.ravel()[inside], MOST_POINTS)
+        voxels = inside[drawn[np.diff(drawn, prepend=-1) > 0]]
+        points_xyz, slopes_xyz = template.points_and_slopes(voxels)
+        motions = *np.cross(points_xyz, slopes_xyz, axis=0), *slopes_xyz, (points_xyz * slopes_xyz).sum(0)
+        nuisances = ops.laplacian(values_zyx, xp=np).ravel()[voxels], np.ones(len(voxels))
+        design = np.vstack([values_zyx.ravel()[voxels], -np.array(motions), *nuisances])
+        lengths = np.linalg.norm(design, axis=1, keepdims=True) + np.finfo(np.float32).tiny
+        solver = np.linalg.pinv(np.inner(unit := design / lengths, unit), hermitian=True) @ unit / lengths
+        # Points closer than half the resolution are not independent.
+        repeats = max(len(voxels) / template.mask_zyx.sum() * (resolution / 2 / voxel_size) ** 3, 1)
+        return _Linearised(points_xyz.astype(np.float32), design, solver, repeats)
+
+    return kept(body, ("linearised", resolution, voxel_size, _settings(target).score), make)
 
 
 def _best_growth(
@@ -136,6 +161,8 @@ class Placed(NamedTuple):
 
 def check_voxel_size(target: Target, models: Sequence[Placed]) -> Diagnosis:
     """The models' own best voxel sizes are averaged, each by its precision."""
+    for model in models:
+        begin_voxel_check(target, model.body)
     sizes = [
         refine_voxel_size(target, body, body.pose_of(move.rotation, move.translation_xyz))
         for _, body, move in models
@@ -145,6 +172,8 @@ def check_voxel_size(target: Target, models: Sequence[Placed]) -> Diagnosis:
 
 def check_domains(target: Target, domains: Sequence[tuple[str, Body]]) -> Diagnosis:
     """`check_voxel_size` for named domains as they lie. They come from another shape, so they say less."""
+    for _, body in domains:
+        begin_voxel_check(target, body)
     sizes = [refine_voxel_size(target, body, body.input_pose()) for _, body in domains]
     sizes = [size._replace(error=np.hypot(size.error, DOMAIN_ERROR * size.value)) for size in sizes]
     diagnosis = _judge_voxel_sizes(target, list(dict.fromkeys(name for name, _ in domains)), sizes)
@@ -212,7 +241,7 @@ def explain_failure(
 def check_hand(target: Target, bodies: dict[str, Body], to_beat: float, monitor: Monitor) -> Diagnosis:
     """Fit the named bodies into the mirror image by quick searches, until one does far better there."""
     mirrored, tried = target.mirrored(), []
-    settings = Settings(solutions=1, score=default_score(target.half_maps))
+    settings = replace(_settings(target), solutions=1)
     for name, body in bodies.items():
         found = fit_other_hand(mirrored, body, settings, monitor)
         verdict, significance = found.evidence.verdicts()[0], float(found.evidence.significances[0])

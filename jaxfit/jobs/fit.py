@@ -1,10 +1,12 @@
 """Fit one body into one map: search, refine and judge, and search more finely if that settles nothing."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import numpy as np
 
+from jaxfit import cores
 from jaxfit.jobs.judge import (
     SAME_BASIN,
     STANDS_OUT,
@@ -37,7 +39,7 @@ from jaxfit.jobs.search import (
     search_problem,
 )
 from jaxfit.maps.grids import values_at
-from jaxfit.maps.support import Support, measure_support
+from jaxfit.maps.support import Support, measure_support, probe_of
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS, Template
 from jaxfit.models.body import Body, Poses, join_poses
@@ -212,6 +214,9 @@ def _settle(first: Fit, settings: Settings, monitor: Monitor) -> Fit:
 def _fit_with(
     target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor, seeds: Poses | None = None
 ) -> Fit:
+    if settings.refine != "none":  # what refining and judging need of the body is made during the search
+        Ladder(target, body, plan.levels, settings).begin(ROUGH, FINE)
+        cores.begin(partial(probe_of, body, target.resolution))
     with jax.enable_x64(settings.precision == "double"):
         search = run_search(target, body, plan, settings, monitor)
     return _refined(target, plan, search, settings, monitor, seeds)
@@ -272,6 +277,10 @@ def _with_copies(target: Target, body: Body, poses: Poses, settings: Settings, m
 @dataclass(frozen=True, eq=False)
 class _SiteLadder(Ladder):
     site: Poses
+
+    @property
+    def keeper(self) -> object:
+        return self
 
     def template(self, resolution: float) -> Template:
         own = super().template(resolution)

@@ -4,15 +4,17 @@ A domain that the map does not bear out is lifted from its chain, and searched f
 mates that the map wants in different shapes are untied.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from jaxfit.jobs.domain_search import WIDEST_GAP, search_domain
+from jaxfit.jobs.domain_search import WIDEST_GAP, DomainPose, search_domain
 from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import NEARBY_CHANCE
 from jaxfit.maps.support import measure_support
@@ -20,6 +22,7 @@ from jaxfit.maps.target import Target
 from jaxfit.models.body import Poses
 from jaxfit.models.domains import Domain
 from jaxfit.models.placement import Placement, untie
+from jaxfit.runtime.threads import in_order, side_by_side, task_count
 
 SOUND = 0.6  # the share of supported residues from which a domain is taken to be in place
 MOST_SOUND = 0.35  # of a part's residues; with more of them in sound domains, it is not moved as one
@@ -46,17 +49,31 @@ class Hinges:
             if not owners_of:
                 break
             residual, others, is_moved = self.job.residual(lifted), list(lifted), False
-            for domain in sorted(owners_of, key=lambda domain: -len(domain.residues)):
-                found_poses = search_domain(self.job, lifted, owners_of[domain], domain, residual)
+            waiting = deque(sorted(owners_of.items(), key=lambda item: -len(item[0].residues)))
+            while found_poses := self._first_found(waiting, lifted, residual):
                 for owner, found in found_poses.items():
                     lifted[owner] = found.apply(lifted[owner], found.by_support)
                     others[owner] = found.apply(others[owner], found.by_gap)
-                if found_poses:
-                    residual, is_moved = self.job.residual(lifted), True
-            placements = [self._showing_what_is_there(placement, residual) for placement in lifted]
+                residual, is_moved = self.job.residual(lifted), True
+            placements = side_by_side(partial(self._showing_what_is_there, residual=residual), lifted)
             if is_moved:
                 placements = self._settle_the_better(placements, others)
         return placements
+
+    def _first_found(
+        self, waiting: deque[tuple[Domain, list[int]]], lifted: list[Placement], residual: Target
+    ) -> dict[int, DomainPose]:
+        """Take domains from the queue until one has new poses. Those after it must see what it leaves."""
+
+        def search(item: tuple[Domain, list[int]]) -> dict[int, DomainPose]:
+            return search_domain(self.job, lifted, item[1], item[0], residual)
+
+        with closing(in_order(search, list(waiting), task_count())) as searches:
+            for found_poses in searches:
+                waiting.popleft()
+                if found_poses:
+                    return found_poses
+        return {}
 
     def _settle_the_better(self, placements: list[Placement], others: list[Placement]) -> list[Placement]:
         """Of two versions of each placement, which differ in their hinges, the one that then fits best."""
@@ -84,8 +101,11 @@ class Hinges:
         its place.
         """
         placements = list(placements)
-        sound = {placement.identity: self._sound_leaves(placement) for placement in placements}
-        for pair in combinations(list(placements), 2):
+        # Only a molecule that was placed more than once can have halves.
+        counts = Counter(placement.molecule for placement in placements)
+        repeated = [placement for placement in placements if counts[placement.molecule] > 1]
+        sound = dict(side_by_side(lambda one: (one.identity, self._sound_leaves(one)), repeated))
+        for pair in combinations(repeated, 2):
             lesser, greater = sorted(pair, key=lambda s: sum(len(d.residues) for d in sound[s.identity]))
             are_both_left = {lesser.identity, greater.identity} <= {
                 placement.identity for placement in placements
@@ -112,8 +132,9 @@ class Hinges:
     def _lift(self, placements: Sequence[Placement]) -> tuple[list[Placement], dict[Domain, list[int]]]:
         """The placements without their doubtful domains, and for each of those the ones that lack it."""
         lifted, owners_of = list(placements), defaultdict(list)
+        doubted = side_by_side(lambda placement: list(self._doubted(placement)), placements)
         for owner, placement in enumerate(placements):
-            for domain in self._doubted(placement):
+            for domain in doubted[owner]:
                 self.tried.add((placement.identity, domain))
                 owners_of[domain].append(owner)
                 lifted[owner] = lifted[owner].hiding(placement.molecule.members(domain))
@@ -125,7 +146,9 @@ class Hinges:
 
     def _doubted(self, placement: Placement) -> Iterator[Domain]:
         """The largest parts that are mostly unsupported, and not yet tried. The best domain always stays."""
-        tree, supported = placement.molecule.tree, self.job.supported(placement) & placement.is_seen
+        if not (tree := placement.molecule.tree).children:
+            return iter(())
+        supported = self.job.supported(placement) & placement.is_seen
         best = max(tree.leaves, key=lambda leaf: (supported[leaf.residues].sum(), placement.sees(leaf)))
 
         def within(domain: Domain) -> Iterator[Domain]:
@@ -173,13 +196,13 @@ def untied_where_broken(job: Job, placements: Sequence[Placement]) -> list[Place
 
 
 def _fit_evenly(job: Job, placement: Placement) -> bool:
-    for leaf in placement.molecule.tree.leaves:
+    def spread(leaf: Domain) -> float:
         body = placement.body(leaf.residues)
         centres_xyz = placement.mates.move(body.input_centre_xyz[None])[:, 0]
         poses = Poses(placement.mates.rotations @ body.input_axes, centres_xyz, np.zeros(placement.copies))
-        if np.ptp(measure_support(job.target, body, poses).correlations) > EVEN:
-            return False
-    return True
+        return float(np.ptp(measure_support(job.target, body, poses).correlations))
+
+    return max(side_by_side(spread, placement.molecule.tree.leaves)) <= EVEN
 
 
 def _have_parted(job: Job, tied: Placement, free: Sequence[Placement]) -> bool:
@@ -188,4 +211,4 @@ def _have_parted(job: Job, tied: Placement, free: Sequence[Placement]) -> bool:
     moved = np.linalg.norm(offsets_xyz[:, core & tied.is_seen], axis=2)
     if (moved > BROKEN_RESOLUTIONS * job.target.resolution).mean(1).max() > BROKEN_SHARE:
         return True
-    return bool(np.ptp([job.supported(copy)[core].mean() for copy in free]) > BROKEN_SUPPORT)
+    return bool(np.ptp(side_by_side(lambda copy: job.supported(copy)[core].mean(), free)) > BROKEN_SUPPORT)

@@ -1,16 +1,16 @@
 """What every step of `assemble` and `build` works with: the map, the options, and measures of placements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from jaxfit.jobs.judge import significances
+from jaxfit.keeping import kept, kept_property
 from jaxfit.maps.grids import values_at
 from jaxfit.maps.residual import without
 from jaxfit.maps.support import Support, measure_support
-from jaxfit.maps.symmetry import Symmetry
 from jaxfit.maps.target import Target
 from jaxfit.models.domains import Domain
 from jaxfit.models.links import Link
@@ -21,6 +21,7 @@ from jaxfit.refine.bending import USUAL_STIFFNESS, LinkedModels, Softness, bend,
 from jaxfit.refine.likelihood import Band, Comparison, make_band
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.settings import Settings
+from jaxfit.symmetry import Symmetry
 
 TELLING_MODELS = 3  # the heaviest, which show the hand and the voxel size best
 MARGIN = 12.0  # Å round the placements, beyond one resolution length, so that they have room to move
@@ -40,12 +41,16 @@ class Job:
     whole: Target
     target: Target  # without the density of the fixed model
     fixed: AtomicModel | None
-    symmetry: Symmetry | None
+    find_symmetry: Callable[[], Symmetry | None]
     links: Sequence[Link]  # their sites count the fixed model after the molecules
     settings: Settings
     seed: int  # of the sampling
     monitor: Monitor
     _bands: dict[bytes, Band] = field(default_factory=dict, init=False)
+
+    @kept_property
+    def symmetry(self) -> Symmetry | None:
+        return self.find_symmetry()
 
     @property
     def bends(self) -> bool:
@@ -103,9 +108,13 @@ class Job:
         return KDTree(np.concatenate([*anchors, self.fixed_xyz]))
 
     def support(self, placement: Placement, residues: np.ndarray) -> Support:
-        with self.monitor.stage("judge"):
-            body = placement.body(residues)
-            return measure_support(self.target, body, body.input_pose())
+        def measure() -> Support:
+            with self.monitor.stage("judge"):
+                body = placement.body(residues)
+                return measure_support(self.target, body, body.input_pose())
+
+        # Any move makes new anchors, and hiding or showing residues does not.
+        return kept(placement.anchors_xyz, (self.target, residues.tobytes()), measure)
 
     def supported(self, placement: Placement, chosen: np.ndarray | None = None) -> np.ndarray:
         """Whether each residue is among the chosen, by default the core, and the map bears it out."""

@@ -16,7 +16,8 @@ hinges are mended after each pass, so that the next search is made in what densi
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import partial
+from itertools import compress
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -38,6 +39,7 @@ from jaxfit.jobs.selection import (
     overlap_shares,
     parts_of,
 )
+from jaxfit.keeping import kept_property
 from jaxfit.maps.residual import mass_left, molecule_mass
 from jaxfit.maps.simulation import share_within
 from jaxfit.maps.support import Support, measure_support
@@ -45,11 +47,13 @@ from jaxfit.maps.target import Target
 from jaxfit.models.domains import Domain
 from jaxfit.models.molecule import MOST_COPIES, Molecule
 from jaxfit.models.placement import Placement
+from jaxfit.runtime import threads
 
 # A molecule is *counted* if the user gave its number of copies, and *open* if the map is to decide.
 # The density that is left must hold this share of a part's mass. A faint chain weighs less there than it is.
 LEAST_ROOM_IF_OPEN, LEAST_ROOM_IF_COUNTED = 0.35, 0.1
 MOST_AT_ONCE = 64  # copies of an open molecule that one search looks for; further passes add more
+LIKE_MASS = 0.5  # of the heaviest part of a wave; a lighter one waits until those are out of its way
 LEAST_LEAD = 1.0  # a pose with an equal beside it is a guess, and a guess is not placed
 IN_DENSITY = 0.5  # of the share inside density that the bodies placed so far have
 SAME_PART = 0.5  # of a further copy's supported residues, which the first copy must have supported too
@@ -96,14 +100,15 @@ def place_molecules(job: Job) -> Placing:
     if _is_hopeless(job):
         return Placing([], {molecule: [Refusal(ONLY_NOISE)] for molecule in job.molecules})
     placer = _Placer(job, Hinges(job), _Remainder(job, []))
-    placer.place_all()
+    with threads.beside(lambda: job.symmetry):  # which the first searches do not need
+        placer.place_all()
     placements, hinges = placer.placements, placer.hinges
     if placer.fruitful_passes > 1:  # a domain that was lost among unbuilt chains may stand out now
         hinges.tried.clear()
         placements = hinges.mend(placements)
     if untied := untied_where_broken(job, placements):
         placements = hinges.mend(untied)
-    return Placing(placements, placer.refusals, placer.best_significance, placer.confident_fits)
+    return Placing(placements, placer.refusals, max([0.0, *placer.significances]), placer.confident_fits)
 
 
 def _is_hopeless(job: Job) -> bool:
@@ -125,21 +130,21 @@ class _Remainder:
     placements: list[Placement]
     fits: dict[tuple[Domain, Effort], Fit] = field(default_factory=dict)
 
-    @cached_property
+    @kept_property
     def target(self) -> Target:
         return self.job.residual(self.placements)
 
-    @cached_property
+    @kept_property
     def mass(self) -> float:
         return mass_left(self.job.target, self.target)
 
-    @cached_property
+    @kept_property
     def obstacles(self) -> list[Obstacle]:
         return obstacles(self.job, self.placements)
 
     def fit(self, part: Part, copies: int | None, effort: Effort) -> Fit:
         if (part.domain, effort) not in self.fits:
-            expected = copies or min(int(molecule_mass(self.target) / part.body.masses.sum()), MOST_AT_ONCE)
+            expected = copies or min(int(molecule_mass(self.target) / part.mass), MOST_AT_ONCE)
             settings, monitor = replace(self.job.settings, solutions=max(10, expected + 4)), self.job.monitor
             if effort == "glance":
                 found = glance(self.target, part.body, settings, monitor)
@@ -160,7 +165,7 @@ class _Placer:
     remainder: _Remainder
     refusals: dict[Molecule, list[Refusal]] = field(default_factory=dict)
     confident_fits: list[Candidate] = field(default_factory=list)
-    best_significance: float = 0.0
+    significances: list[float] = field(default_factory=list)  # the best of each search
     fruitful_passes: int = 0
     _finished: set[Molecule] = field(default_factory=set)  # those that are searched for no more
     _is_finer: dict[Molecule, bool] = field(default_factory=dict)  # finer searches go on while they find any
@@ -213,10 +218,10 @@ class _Placer:
         if not self.job.target.room.holds(part.body):
             return False
         if part.molecule.copies:
-            return not needs_room or self.remainder.mass > LEAST_ROOM_IF_COUNTED * part.body.masses.sum()
+            return not needs_room or self.remainder.mass > LEAST_ROOM_IF_COUNTED * part.mass
         # If a placed copy has lost this domain, then any density for it is that copy's, and not a new one's.
         is_lost = any(one.molecule is part.molecule and not one.sees(part.domain) for one in self.placements)
-        return not is_lost and self.remainder.mass > LEAST_ROOM_IF_OPEN * part.body.masses.sum()
+        return not is_lost and self.remainder.mass > LEAST_ROOM_IF_OPEN * part.mass
 
     def _at_once(self, part: Part) -> int | None:
         """How many copies one search may place.
@@ -228,22 +233,33 @@ class _Placer:
         return 1 if is_piece_of_complex else self.left(part.molecule)
 
     def _place_confident(self, parts: Sequence[Part], *, symmetric: bool = True) -> bool:
-        """One pass, large parts first. Says whether it placed any.
-
-        Open molecules compete at the end, or the first would take the sites of its look-alikes.
-        """
-        before, self._doubtful, open_ended = len(self.placements), [], []
-        for part in sorted(parts, key=lambda part: (self._at_once(part) is None, -part.body.masses.sum())):
-            copies, candidates = self._at_once(part), self._search(part, symmetric=symmetric)
+        """One pass. Says whether it placed any."""
+        before, self._doubtful = len(self.placements), []
+        for wave in self._waves(parts):
+            found = threads.side_by_side(partial(self._search, symmetric=symmetric), wave)
+            candidates = [one for own in found for one in own]
             confident = [one for one in candidates if one.finding.verdict == "confident"]
             self._doubtful += [one for one in candidates if one not in confident]
             self.confident_fits += confident
-            if copies is None:
-                open_ended += confident
-            else:
-                self._add(best_set(confident, {part.molecule: copies}))
-        self._add(best_set(open_ended, self._limits()))
+            at_once = {part.molecule: copies for part in wave if (copies := self._at_once(part))}
+            self._add(best_set(confident, self._limits() | at_once))
         return self._end_pass(before)
+
+    def _waves(self, parts: Sequence[Part]) -> list[list[Part]]:
+        """The parts of a wave are searched for in the same density, and compete for its sites.
+
+        Large parts come first, and so leave less for the small ones to be lost in. Open molecules all come in
+        the last wave, or the first would take the sites of its look-alikes.
+        """
+        waves, open_ended = list[list[Part]](), []
+        for part in sorted(parts, key=lambda part: -part.mass):
+            if self._at_once(part) is None:
+                open_ended.append(part)
+            elif waves and part.mass > LIKE_MASS * waves[-1][0].mass:
+                waves[-1].append(part)
+            else:
+                waves.append([part])
+        return [*waves, open_ended]
 
     def _allow_finer_searches(self) -> bool:
         """They are dear, so they wait until the coarse ones have stalled. Says whether any is new."""
@@ -284,7 +300,7 @@ class _Placer:
     def _candidates(self, part: Part, found: Fit, *, symmetric: bool) -> list[Candidate]:
         """The believable poses of one part that clash with nothing in place."""
         molecule, copies, job = part.molecule, self._at_once(part), self.job
-        self.best_significance = max(self.best_significance, found.evidence.significances[0])
+        self.significances.append(found.evidence.significances[0])
         if job.bends or not self.built(molecule):  # a later search may find a copy that is bent otherwise
             self._first_supports[molecule] = found.support.take([0])
 
@@ -365,18 +381,22 @@ class _Placer:
             firsts = {one.molecule: one for one in reversed(new)}
             new = [one for one in new if one is firsts[one.molecule] or not _lacks_a_chain(self.job, one)]
             bent = self.hinges.join_halves(self.hinges.mend(self.job.settle(self.placements[:before] + new)))
-            self.remainder = _Remainder(self.job, [one for one in bent if not self._is_dismissed(one, bent)])
+            objections = threads.side_by_side(partial(self._objection, everything=bent), bent)
+            are_kept = map(self._is_kept, bent, objections)
+            self.remainder = _Remainder(self.job, list(compress(bent, are_kept)))
         self._unbent = {}
         self.fruitful_passes += len(self.placements) > before
         return len(self.placements) > before
 
-    def _is_dismissed(self, placement: Placement, everything: Sequence[Placement]) -> bool:
+    def _objection(self, placement: Placement, everything: Sequence[Placement]) -> str:
         candidate = self._unbent.get(placement.identity)
-        if not (candidate and (reason := _objection(self.job, placement, candidate.part.domain, everything))):
-            return False
-        self._dismissed.append((candidate, reason))
-        self.refusals[placement.molecule] = [Refusal(reason)]
-        return True
+        return _objection(self.job, placement, candidate.part.domain, everything) if candidate else ""
+
+    def _is_kept(self, placement: Placement, objection: str) -> bool:
+        if objection:
+            self._dismissed.append((self._unbent[placement.identity], objection))
+            self.refusals[placement.molecule] = [Refusal(objection)]
+        return not objection
 
 
 def _doubt(found: Fit, index: int, verdict: str, *, is_outside: bool) -> str:

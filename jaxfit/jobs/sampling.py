@@ -25,7 +25,6 @@ from jaxfit.jobs.links import disagreement, measure_links, rigid_carrier, tally
 from jaxfit.jobs.results import Solution
 from jaxfit.maps.residual import molecule_mass
 from jaxfit.maps.support import measure_support
-from jaxfit.maps.symmetry import Symmetry
 from jaxfit.maps.target import Target
 from jaxfit.models.body import NO_MATES, Body, Operators, Poses, body_of_atoms, join_poses
 from jaxfit.models.links import Carrier, Link, linked_models
@@ -34,6 +33,7 @@ from jaxfit.refine.poses import FINEST, SCORE_ONLY, Ladder
 from jaxfit.refine.rearrange import FINE, BeadProblem, Member, make_bead_problem
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.settings import Settings
+from jaxfit.symmetry import Symmetry
 
 MOST_OF_THE_MAP = 0.7  # of its mass; with less, a body may take the density of one that was not given
 MODEL, FIXED = 0, 1  # in a `fit`, as the links' sites count them

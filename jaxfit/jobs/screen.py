@@ -11,7 +11,6 @@ from functools import partial
 from itertools import tee
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxfit.errors import InputError
@@ -30,15 +29,14 @@ from jaxfit.jobs.results import Solution
 from jaxfit.jobs.search import QUICK, USUAL
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
-from jaxfit.ops.arrays import one_blas_thread
 from jaxfit.refine.poses import BODIES
-from jaxfit.runtime import devices
 from jaxfit.runtime.monitor import Monitor
-from jaxfit.runtime.threads import in_order
+from jaxfit.runtime.threads import in_order, task_count
 from jaxfit.settings import Settings
 
-# On a GPU, so that the host's share of one batch or one fit hides behind the device's share of another.
-BATCH_THREADS, FIT_THREADS = 2, 4
+BATCH_THREADS = (
+    2  # on a GPU, so that the host's share of one batch hides behind the device's share of another
+)
 
 Batch = dict[str, Sketch]
 
@@ -63,15 +61,13 @@ class Screener:
 
     def first_pass(self, named: Iterable[tuple[str, Sketch]]) -> Iterator[dict[str, Screened]]:
         """Batch by batch, the best pose that a rough search leads to, with its exact score."""
-        with one_blas_thread():
-            yield from in_order(self._passed, batches(named), _threads(BATCH_THREADS))
+        yield from in_order(self._passed, batches(named), task_count(BATCH_THREADS))
 
     def full_fits(self, entrants: Iterable[Entrant]) -> Iterator[Screened | str]:
         """In order, each body's full fit. The pose of its first pass is one more candidate."""
-        with one_blas_thread():
-            for found in in_order(self._fitted, entrants, _threads(FIT_THREADS)):
-                self.offer_state()
-                yield found
+        for found in in_order(self._fitted, entrants, task_count()):
+            self.offer_state()
+            yield found
 
     def offer_state(self) -> None:
         self._saved.offer()
@@ -133,11 +129,6 @@ def batches(named: Iterable[tuple[str, Sketch]]) -> Iterator[Batch]:
     yield from waiting.values()
 
 
-def _threads(on_gpu: int) -> int:
-    """Processes must all make their calls in the same order, which threads would not keep."""
-    return on_gpu if devices.on_gpu() and jax.process_count() == 1 else 1
-
-
 PATIENCE = 12  # full fits in a row that find nothing
 OFFER_GROWTH = 1.02  # of the rows from one offer of state to the next, since each offer copies them all
 
@@ -182,6 +173,10 @@ class Funnel:
                 misses = 0 if is_hit else misses + 1
         while batch := [name for name in self.ranked()[:shown] if not self.found[name].fully_fitted]:
             self._fit_with_progress(batch, body_of)
+
+    def leaders(self, count: int) -> list[str]:
+        """So many of the most promising, and so many of the best: those that `fit_survivors` begins with."""
+        return self._most_promising_first()[:count] + self.ranked()[:count]
 
     def ranked(self) -> list[str]:
         return sorted(self.found, key=lambda name: -self.found[name].merit)

@@ -1,11 +1,12 @@
 """One search of one body: how fine it is, what it may cost, and the refinement of the poses that it finds."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.errors import InputError
 from jaxfit.maps.simulation import LARGEST_GRID
 from jaxfit.maps.target import Target
@@ -168,6 +169,7 @@ class Search:
 
 
 def make_problem(target: Target, body: Body, resolution: float, voxel: float, settings: Settings) -> Problem:
+    cores.begin(partial(target.reach, body))
     level = target.filtered(resolution, voxel, settings)
     template = make_template(body, resolution, voxel, settings)
     return Problem(level, template, target.allowed_zyx(body, level.grid))

@@ -29,6 +29,10 @@ class Part:
     domain: Domain
     body: Body
 
+    @property
+    def mass(self) -> float:
+        return float(self.body.masses.sum())
+
 
 def parts_of(molecule: Molecule) -> list[Part]:
     """The whole, each chain of a complex, and the largest domains."""
@@ -69,7 +73,7 @@ class Candidate:
     @property
     def explained(self) -> float:
         """In proportion to the map's variance that these copies account for."""
-        return float(self.part.body.masses.sum() * (np.maximum(self.poses.scores, 0) ** 2).sum())
+        return float(self.part.mass * (np.maximum(self.poses.scores, 0) ** 2).sum())
 
     def placement(self) -> Placement:
         return placed_at(self.molecule, self.part.body, self.poses, self.finding)

@@ -2,16 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.errors import InputError
 from jaxfit.jobs.results import PlacedModel, PoseScore, Solution
 from jaxfit.maps.filters import regrid
 from jaxfit.maps.target import Target
-from jaxfit.maps.validation.results import Validation
+from jaxfit.maps.validation.results import Clashes, Validation
 from jaxfit.models.model import AtomicModel
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.runtime import threads
 
 Q_RESOLUTION = 10.0  # Å; beyond it a map has no feature as small as the 2 Å that a Q-score looks at
 NOTED_SHARE = 0.01  # of the atoms; fewer cannot move a number in its second place
@@ -47,8 +50,11 @@ def validate_models(
         merged: Whether chains have the ids that `write_assembly` gives them, or else their own.
     """
     # Imported here, so that commands that validate nothing do not load most of SciPy.
+    from scipy import fft
+
     from jaxfit.maps.validation import correlations, difference, model_map, scatterers
     from jaxfit.maps.validation.correlations import q_scores, residue_ccs
+    from jaxfit.maps.validation.scatterers import count_clashes
 
     density = target.density
     residues = scatterers.label_residues(models, merged=merged)
@@ -67,45 +73,57 @@ def validate_models(
         where = "the map's box" if target.mask is None else "the map's box or the mask"
         notes.append(f"{1 - seen.mean():.0%} of the atoms lie outside {where}, and count only for clashes.")
 
-    boxes = model_map.cut_region(target, atoms.positions_xyz)
-    matched = correlations.match_model_map(atoms, boxes)
-    shells = correlations.masked_shells(boxes, matched.spectrum, atoms.positions_xyz)
-    curve = correlations.fsc_curve(shells)
-    crossing = correlations.first_crossing(curve, 0.5)
+    heavy, count = everything.is_heavy_atom, len(residues.names)
 
-    heavy = everything.is_heavy_atom
-    of_atoms = q_scores(density, everything.positions_xyz[heavy])[seen[heavy]]
+    def measure_atoms() -> tuple[np.ndarray, Clashes | None]:
+        return q_scores(density, everything.positions_xyz[heavy])[seen[heavy]], count_clashes(
+            everything, residues
+        )
+
+    with threads.beside(measure_atoms) as measured, fft.set_workers(cores.core_count()):
+        boxes = model_map.cut_region(target, atoms.positions_xyz)
+        matched = correlations.match_model_map(atoms, boxes)
+        ccs = cores.begin(
+            partial(residue_ccs, atoms.take(~atoms.is_hydrogen), boxes, matched.values_zyx, count)
+        )
+        shells = correlations.masked_shells(boxes, matched.spectrum, atoms.positions_xyz)
+        modelled = difference.scaled_model_map(boxes, matched.spectrum, shells)
+        left, modelled = _difference(target, boxes.molecule, modelled)
+        unexplained = difference.find_unexplained(target, left, modelled, atoms)
+        of_atoms, clashes = measured()
     if of_atoms.size and target.resolution > Q_RESOLUTION:
         notes.append(f"At {target.resolution:g} Å no atom is resolved, so the Q-score says little.")
-    count = len(residues.names)
-
-    modelled = difference.scaled_model_map(boxes, matched.spectrum, shells)
-    left_zyx = boxes.molecule.values_zyx - np.float32(target.solvent) - modelled.values_zyx
-    if target.mask is not None:
-        weights = regrid(target.mask, modelled)
-        left_zyx, modelled = left_zyx * weights, replace(modelled, values_zyx=modelled.values_zyx * weights)
-    left = replace(modelled, values_zyx=left_zyx, name="difference map", warnings=())
-    unexplained = difference.find_unexplained(target, left, modelled, atoms)
+    curve = correlations.fsc_curve(shells)
+    crossing = correlations.first_crossing(curve, 0.5)
     return Validation(
         cc_mask=matched.cc_mask,
         fsc_05=float(crossing.resolution),
         fsc_05_is_limit=crossing.is_limit,
         q_score=float(of_atoms.mean()) if of_atoms.size else np.nan,
         explained=float(unexplained.explained),
-        clashes=scatterers.count_clashes(everything, residues),
+        clashes=clashes,
         voxel_size=float(voxel_size or density.voxel_size),
         header_voxel_size=float(density.voxel_size),
         fitted_b_factor=float(matched.fitted_b_factor),
         model_mass_da=float(everything.masses.sum()),
         fsc=curve,
         residues=residues,
-        residue_ccs=residue_ccs(atoms.take(~atoms.is_hydrogen), boxes, matched.values_zyx, count),
+        residue_ccs=ccs(),
         residue_q_scores=_means(of_atoms, everything.residues[heavy & seen], count),
         difference=left,
         difference_level=target.contour - target.solvent,
         blobs=unexplained.blobs,
         notes=tuple(notes),
     )
+
+
+def _difference(target: Target, molecule: DensityMap, modelled: DensityMap) -> tuple[DensityMap, DensityMap]:
+    """The map minus the model's map, and the latter; both under the user's mask."""
+    left_zyx = molecule.values_zyx - np.float32(target.solvent) - modelled.values_zyx
+    if target.mask is not None:
+        weights = regrid(target.mask, modelled)
+        left_zyx, modelled = left_zyx * weights, replace(modelled, values_zyx=modelled.values_zyx * weights)
+    return replace(modelled, values_zyx=left_zyx, name="difference map", warnings=()), modelled
 
 
 def _means(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:

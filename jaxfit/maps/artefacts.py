@@ -5,11 +5,12 @@ carbon edge, is only reported, since it could be the molecule. The step at a har
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.maps.grids import binned, cropped, dilated, flooded, window
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
@@ -44,9 +45,9 @@ def without_hot_voxels(density: DensityMap, resolution: float) -> tuple[DensityM
 def _hot_voxels(values: np.ndarray, voxel_size: float, resolution: float) -> np.ndarray:
     """Voxels that stand out of the molecule and the noise, and are sharper or higher than a metal site."""
     step = 1 + len(values) // 48
-    rows = values[::step, ::step].astype(float)
-    background = np.median(rows[..., ::step])
-    index_zyx = np.concatenate([_row_maxima(values, sign) for sign in (1, -1)])
+    rows = values[::step, ::step]
+    background = np.median(rows[..., ::step].astype(float))
+    index_zyx = np.concatenate(cores.each(partial(_row_maxima, values), (1, -1)))
     signed = values[tuple(index_zyx.T)] - background
     heights = abs(signed)
     beside = np.sort(np.sign(signed)[:, None] * (_neighbours(values, index_zyx, _FACES_ZYX) - background))
@@ -56,9 +57,6 @@ def _hot_voxels(values: np.ndarray, voxel_size: float, resolution: float) -> np.
         return index_zyx[:0]  # the map is nothing but points
     # Where single atoms are resolved, the highest peaks are sharp too; but there are many of them.
     peak = max(np.sort(heights[~sharp])[-10:].min(), np.sort(heights)[-CANDIDATE_ROWS // 4 :].min())
-    # Twice the step between neighbours that one pair in a hundred exceeds is 7σ of white noise.
-    steps = abs(np.diff(rows))
-    noise_limit = 2 * np.quantile(steps[steps > 0], 0.99) if steps.any() else 0.0
 
     sigma = SIGMA_PER_RESOLUTION * resolution
     metal = min(OUTSTANDING + CLUSTER_VOLUME / (2 * np.pi * sigma**2) ** 1.5, HEAVY_ATOM)
@@ -66,21 +64,27 @@ def _hot_voxels(values: np.ndarray, voxel_size: float, resolution: float) -> np.
     point_share = np.exp(-0.5 / max((sigma / voxel_size) ** 2 - 1 / 6, 1e-3))
     sharper_than_point = (beside[:, 2] < point_share / 2 * heights) & (point_share > SHARP)
     limit = peak * np.where(sharper_than_point | (signed < 0), OUTSTANDING, metal)
-    return index_zyx[sharp & (heights > np.maximum(limit, noise_limit))]
+    if not (is_hot := sharp & (heights > limit)).any():
+        return index_zyx[:0]
+    # Twice the step between neighbours that one pair in a hundred exceeds is 7σ of white noise.
+    steps = abs(np.diff(rows.astype(float)))
+    noise_limit = 2 * np.quantile(steps[steps > 0], 0.99) if steps.any() else 0.0
+    return index_zyx[is_hot & (heights > noise_limit)]
 
 
 def _row_maxima(values: np.ndarray, sign: int) -> np.ndarray:
     """The indices, shape (n, 3), of the highest voxel of the rows that reach highest; or of the lowest."""
-    tops = values.max(2) if sign > 0 else -values.min(2)
-    z, y = np.unravel_index(np.argsort(tops, axis=None)[-CANDIDATE_ROWS:], tops.shape)
+    tops = np.concatenate(cores.over_planes(lambda part: part.max(2) if sign > 0 else -part.min(2), values))
+    count = min(CANDIDATE_ROWS, tops.size)
+    z, y = np.unravel_index(np.argpartition(tops, -count, axis=None)[-count:], tops.shape)
     return np.stack([z, y, (sign * values[z, y]).argmax(1)], axis=1)
 
 
 def _neighbours(values: np.ndarray, index_zyx: np.ndarray, offsets_zyx: np.ndarray) -> np.ndarray:
     """Shape (voxels, offsets). The box is mirrored at its faces, so no voxel is its own neighbour."""
     last = np.subtract(values.shape, 1)
-    around = np.maximum(last - abs(last - abs(index_zyx[:, None] + offsets_zyx)), 0)
-    return values[around[..., 0], around[..., 1], around[..., 2]]
+    near_zyx = np.maximum(last - abs(last - abs(index_zyx + np.arange(-1, 2)[:, None, None])), 0).T.copy()
+    return values[tuple(near.take(steps + 1, 1) for near, steps in zip(near_zyx, offsets_zyx.T, strict=True))]
 
 
 # Spots

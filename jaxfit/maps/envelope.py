@@ -4,15 +4,18 @@ A survey of the binned map finds the background and what stands out of it. Otsu'
 from solvent, and the outline is cleaned of noise and joined by weak parts.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.errors import InputError
 from jaxfit.maps.artefacts import (
     FLAT_SHARE,
+    BrightObject,
     Spot,
     find_bright_object,
     find_spots,
@@ -203,7 +206,7 @@ class _Mended(NamedTuple):
     density: DensityMap  # the very map that was given, if nothing was replaced
     levelled: DensityMap  # the same, with any padding at the solvent's level
     survey: Survey
-    warnings: tuple[str, ...]
+    warnings: Callable[[], tuple[str, ...]]  # another core looks for the last of them meanwhile
 
 
 class _Split(NamedTuple):
@@ -227,9 +230,9 @@ def make_target(density: DensityMap, resolution: float, *, mask: DensityMap | No
     if mask is not None:
         return _masked_target(density, resolution, mask, whole)
     split = _split(whole, resolution)
-    envelope = _as_envelope(split.inside(split.solvent), split.smooth)
+    envelope = _as_envelope(split.inside(solvent := split.solvent), split.smooth)
     repaired = None if whole.density is density else whole.density
-    return Target(density, resolution, envelope, split.solvent, None, repaired, whole.warnings)
+    return Target(density, resolution, envelope, solvent, None, repaired, whole.warnings())
 
 
 def _masked_target(density: DensityMap, resolution: float, mask: DensityMap, whole: _Mended) -> Target:
@@ -265,7 +268,7 @@ def _masked_target(density: DensityMap, resolution: float, mask: DensityMap, who
         mixed = np.where(covered, own.density.values_zyx, whole.density.values_zyx)
         repaired = replace(density, values_zyx=mixed)
     return Target(
-        density, resolution, _as_envelope(inside, split.smooth), solvent, mask, repaired, own.warnings
+        density, resolution, _as_envelope(inside, split.smooth), solvent, mask, repaired, own.warnings()
     )
 
 
@@ -287,13 +290,9 @@ def _mend(density: DensityMap, resolution: float) -> _Mended:
         seen = survey(levelled, blurred_to)
     warnings = [_spot_warning(density.name, spot) for spot in spots]
     warnings += [_hot_voxel_warning(density.name, hot_xyz)] if len(hot_xyz) else []
-    if bright := find_bright_object(cropped(levelled, seen.corners_xyz), seen.background, blurred_to):
-        warnings.append(
-            f"{density.name} has an object at {_place(bright.bright_xyz)} Å that is "
-            f"{bright.ratio:.0f} times as bright as the one at {_place(bright.faint_xyz)} Å; "
-            "if it is no part of the molecule, leave it out with --mask"
-        )
-    return _Mended(mended, levelled, seen, tuple(warnings))
+    occupied = cropped(levelled, seen.corners_xyz)
+    bright = cores.begin(partial(find_bright_object, occupied, seen.background, blurred_to))
+    return _Mended(mended, levelled, seen, lambda: (*warnings, *_bright_warning(density.name, bright())))
 
 
 def _split(
@@ -344,6 +343,16 @@ def _spot_warning(name: str, spot: Spot) -> str:
         f"{name} has a {'bright' if spot.brightness > 0 else 'dark'} spot at {_place(spot.centre_xyz)} Å, "
         f"{2 * spot.radius:.0f} Å wide and {abs(spot.brightness):.1f} times as strong as the molecule; "
         "it was replaced by the density round it"
+    )
+
+
+def _bright_warning(name: str, bright: BrightObject | None) -> tuple[str, ...]:
+    if bright is None:
+        return ()
+    return (
+        f"{name} has an object at {_place(bright.bright_xyz)} Å that is "
+        f"{bright.ratio:.0f} times as bright as the one at {_place(bright.faint_xyz)} Å; "
+        "if it is no part of the molecule, leave it out with --mask",
     )
 
 

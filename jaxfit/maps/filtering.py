@@ -10,13 +10,13 @@ and for a filter of the user's, which must see the map's true shape and need not
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit.keeping import kept_property
 from jaxfit.maps.filters import (
     NewAxes,
     apply_filter,
@@ -36,12 +36,13 @@ from jaxfit.ops.sampling import LARGE_VOXELS, PackedVolume, packed_size, take
 from jaxfit.ops.scores import HIGH_PASS_SIGMA, Filter, high_pass_filter, laplacian_filter
 from jaxfit.runtime import devices
 
-SAMPLE_SIDE = 64  # voxels along each axis, at least, from which the spread of a map is measured
-USUAL_SAMPLES = 2**19  # few envelopes give more, so nearly all share their program
+SAMPLE_SIDE = 64  # voxels along each axis, at most, from which the spread of a map is measured
+USUAL_SAMPLES = 2**18  # few envelopes give more, so nearly all share their program
 # On a CPU each shape takes as long to compile as NumPy takes over ten million voxels. So only grids of this
 # size are compiled for; or of the smaller size if they are the finest, which every job on the map asks for.
 COMPILED_VOXELS, FINEST_COMPILED_VOXELS = 2**21, 2**19
 GPU_SIDE = 128  # every side is padded to this on a GPU, where compiling costs far more than padding
+FETCHED_SIDES = (64, 128)  # of the cubes that hold most searches' grids
 
 # A compiled program is kept under its options' text, so these go by name.
 _TRACEABLE: dict[str, Filter | None] = {
@@ -62,11 +63,11 @@ class Source:
     finest_voxel: float  # Å, of the largest copy that refinement will ask for
     dtype: str
 
-    @cached_property
+    @kept_property
     def finest_zyx(self) -> np.ndarray:
         return resampled_axes(self.density, self.finest_voxel).counts_zyx
 
-    @cached_property
+    @kept_property
     def near_mask(self) -> DensityMap | None:
         """As much of the mask as is read."""
         if self.mask is None:
@@ -74,7 +75,7 @@ class Source:
         ends_zyx = np.array([(0, 0, 0), np.subtract(self.density.values_zyx.shape, 1)])
         return cropped(self.mask, corners_of(self.density.to_xyz(ends_zyx), self.mask.voxel_size))
 
-    @cached_property
+    @kept_property
     def on_device(self) -> tuple[jax.Array, jax.Array | None]:
         """The map and the mask, mirrored at their far faces up to a padded shape."""
 
@@ -99,28 +100,31 @@ class FilteredMap:
     sigma: float  # Å, of the blur that takes the source to the resolution
     map_filter: Filter | None
 
-    @cached_property
+    @kept_property
     def grid(self) -> DensityMap:
         """Where the filtered map lies, without its values."""
         nothing = np.broadcast_to(np.float32(0), self._axes.counts_zyx)
         return DensityMap(nothing, self.voxel_size, tuple(self.source.density.to_xyz(self._axes.first_zyx)))
 
-    @cached_property
+    @kept_property
     def packed(self) -> PackedMap:
         """On every local device. The copies of one map have one length, and so share what reads them."""
         if not self._is_compiled:
             return devices.replicate(pack_map(self.density, at_least=self._least_length))
         origin_xyz = np.array(self.grid.origin_xyz, self.source.dtype)
         return devices.replicate(
-            PackedMap(self._volume, origin_xyz, np.array(self.voxel_size, origin_xyz.dtype))
+            PackedMap(self._made.volume, origin_xyz, np.array(self.voxel_size, origin_xyz.dtype))
         )
 
-    @cached_property
+    @kept_property
     def density(self) -> DensityMap:
         """On the host."""
-        flat, shape_zyx, _ = self._volume
-        bordered = np.asarray(flat)[: math.prod(shape_zyx.tolist())].reshape(shape_zyx)
-        return replace(self.grid, values_zyx=bordered[tuple(slice(1, 1 + n) for n in self._axes.counts_zyx)])
+        (flat, shape_zyx, _), corners = self._made
+        counts_zyx = self._axes.counts_zyx
+        bordered = next((np.asarray(one) for one in corners if (counts_zyx < one.shape).all()), None)
+        if bordered is None:
+            bordered = np.asarray(flat)[: math.prod(shape_zyx.tolist())].reshape(shape_zyx)
+        return replace(self.grid, values_zyx=bordered[tuple(slice(1, 1 + count) for count in counts_zyx)])
 
     def between(self, corners_xyz: np.ndarray) -> "FilteredMap":
         """That of a box of the map alone, scaled in its own part of the envelope. Corners are (2, 3)."""
@@ -131,23 +135,23 @@ class FilteredMap:
         """Every how many voxels a template of this resolution needs to be sampled."""
         return max(1, int(self.resolution / (4 * self.voxel_size)))
 
-    @cached_property
+    @kept_property
     def power(self) -> tuple[np.ndarray, np.ndarray]:
         """`radial_power` of the map and of its square, as mean squares over the envelope."""
         values, voxels = self.density.values_zyx, self._sample.envelope_voxels
         return radial_power(values) / voxels, radial_power(values**2) / voxels
 
-    @cached_property
+    @kept_property
     def thinned(self) -> tuple[np.ndarray, np.ndarray]:
         """The map and its square, low-passed so that they may be read every `oversampling` voxels."""
         values = self.density.values_zyx
         return low_passed(values, self.oversampling), low_passed(values**2, self.oversampling)
 
-    @cached_property
+    @kept_property
     def _axes(self) -> NewAxes:
         return resampled_axes(self.source.density, self.voxel_size, self.sigma)
 
-    @cached_property
+    @kept_property
     def _sample(self) -> "Sample":
         return sample_envelope(self.source.envelope, self.grid)
 
@@ -169,19 +173,19 @@ class FilteredMap:
         finest = math.prod(_padded_side(side) + 2 for side in self.source.finest_zyx)
         return max(USUAL_VOXELS, finest if devices.on_gpu() else min(finest, LARGE_VOXELS - 1))
 
-    @cached_property
-    def _volume(self) -> PackedVolume:
+    @kept_property
+    def _made(self) -> "_Made":
         return self._by_program() if self._is_compiled else self._by_numpy()
 
-    def _by_numpy(self) -> PackedVolume:
+    def _by_numpy(self) -> "_Made":
         density, mask, shape_zyx = self.source.density, self.source.near_mask, self._axes.counts_zyx
         values_zyx = density.values_zyx.astype(self.source.dtype, copy=False)
         steps = self._steps(
             values_zyx, mask.values_zyx.astype(values_zyx.dtype, copy=False) if mask else None, shape_zyx
         )
-        return PackedVolume(_filtered(steps, map_filter=self.map_filter), shape_zyx + 2)
+        return _Made(PackedVolume(_filtered(steps, map_filter=self.map_filter).ravel(), shape_zyx + 2), [])
 
-    def _by_program(self) -> PackedVolume:
+    def _by_program(self) -> "_Made":
         source, largest_zyx = self.source, self._axes.counts_zyx
         if devices.on_gpu():  # where one shape serves all resolutions, and so does one program
             largest_zyx = np.maximum(largest_zyx, source.finest_zyx)
@@ -196,7 +200,8 @@ class FilteredMap:
             count = round_up(max(len(steps.samples), USUAL_SAMPLES), per_octave=1)
             samples = np.pad(steps.samples, (0, count - len(steps.samples)), constant_values=-1)
             program = devices.jitted(_filtered_to_length, filter_name=name, length=length)
-            return PackedVolume(program(steps._replace(samples=samples)), shape_zyx + 2)
+            flat, corners = program(steps._replace(samples=samples))
+        return _Made(PackedVolume(flat, shape_zyx + 2), corners)
 
     def _steps(self, values_zyx: XpArray, mask_zyx: XpArray | None, shape_zyx: np.ndarray) -> "_Steps":
         """For the source and its mask, padded or not, and a result of this shape."""
@@ -222,6 +227,11 @@ class FilteredMap:
         )
 
 
+class _Made(NamedTuple):
+    volume: PackedVolume
+    corners: list[jax.Array]  # of it, so that a coarse copy is fetched from a GPU without all its padding
+
+
 class _Steps(NamedTuple):
     """All that `_filtered` reads."""
 
@@ -237,7 +247,7 @@ class _Steps(NamedTuple):
 
 
 def _filtered(steps: _Steps, *, map_filter: Filter | None) -> EitherArray:
-    """filter(resampled map − solvent) / its spread in the envelope × mask; flat, with a border of zeros."""
+    """filter(resampled map − solvent) / its spread in the envelope × mask, with a border of zeros."""
     xp, values = namespace_of(steps.values_zyx), steps.values_zyx
     if steps.resampling is not None:
         values = transform_axes(values, steps.resampling)
@@ -251,12 +261,14 @@ def _filtered(steps: _Steps, *, map_filter: Filter | None) -> EitherArray:
     if steps.mask_zyx is not None and steps.regridding is not None:
         values *= transform_axes(steps.mask_zyx, steps.regridding)
     z, y, x = (xp.arange(side) < count for side, count in zip(values.shape, steps.counts_zyx, strict=True))
-    return xp.pad(xp.where(z[:, None, None] & y[:, None] & x, values, 0), 1).ravel()
+    return xp.pad(xp.where(z[:, None, None] & y[:, None] & x, values, 0), 1)
 
 
-def _filtered_to_length(steps: _Steps, *, filter_name: str, length: int) -> jax.Array:
-    flat = _filtered(steps, map_filter=_TRACEABLE[filter_name])
-    return jnp.pad(flat, (0, length - len(flat)))
+def _filtered_to_length(steps: _Steps, *, filter_name: str, length: int) -> tuple[jax.Array, list[jax.Array]]:
+    bordered = jnp.asarray(_filtered(steps, map_filter=_TRACEABLE[filter_name]))
+    sides = [side for side in FETCHED_SIDES if devices.on_gpu() and 2 * side**3 < length]
+    corners = [bordered[:side, :side, :side] for side in sides]
+    return jnp.pad(bordered.ravel(), (0, length - bordered.size)), corners
 
 
 def _padded_matrices(matrices: list[np.ndarray], shape_zyx: np.ndarray, old_zyx: XpArray) -> list[np.ndarray]:
@@ -291,7 +303,7 @@ class Sample(NamedTuple):
 
 def sample_envelope(envelope: DensityMap, grid: DensityMap) -> Sample:
     """If the envelope holds next to none of them, all count."""
-    step = max(1, int(grid.values_zyx.size ** (1 / 3) / SAMPLE_SIDE))
+    step = math.ceil(grid.values_zyx.size ** (1 / 3) / SAMPLE_SIDE)
     thin = DensityMap(grid.values_zyx[::step, ::step, ::step], step * grid.voxel_size, grid.origin_xyz)
     inside = regrid(envelope, thin) > 0.25
     return Sample(step, inside if np.count_nonzero(inside) > 1 else np.ones_like(inside))

@@ -8,9 +8,8 @@ from functools import reduce
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.runtime import threads
 
 
 def over_neighbours(combine: np.ufunc, bordered_zyx: np.ndarray) -> np.ndarray:
@@ -93,7 +92,7 @@ def binned(density: DensityMap, voxel_size: float) -> DensityMap:
             part = reduce(np.add, layers) / factor
         means[slab] = part
 
-    threads.for_slabs(bin_slab, len(means), values[0].size)
+    cores.for_slabs(bin_slab, len(means), values[0].size)
     origin_xyz = density.to_xyz(np.full(3, (factor - 1) / 2))
     return DensityMap(means, factor * density.voxel_size, tuple(origin_xyz))
 

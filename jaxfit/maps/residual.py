@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
+from jaxfit.keeping import kept
 from jaxfit.maps.filters import regrid, resample
-from jaxfit.maps.grids import dilated
+from jaxfit.maps.grids import corners_of, cropped, dilated, window
 from jaxfit.maps.simulation import point_density, typical_density
 from jaxfit.maps.target import Target
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION, sigma_between
@@ -18,6 +19,7 @@ BLURRED_DENSITY = 0.55  # Da/Å³ at the weighing resolution
 DENSITY_EXPONENT = -0.4  # of the resolution
 POINT_VOLUME = 0.3  # cubes of the resolution; what a single point fills
 WIDTHS = (0.7, 1.0, 1.5, 2.5)  # resolutions; a real map's blur is not one Gaussian, but a mixture comes close
+REACH = 3.0  # resolutions; there the widest of those has fallen to a five-thousandth
 BUILT_LEVEL = 0.6  # of the built model's typical density
 
 
@@ -38,7 +40,7 @@ def mass_left(whole: Target, residual: Target) -> float:
     mean = typical_density(heights)
     for _ in range(10):  # it settles in a few rounds
         mean = float(heights[heights > mean / 2].mean())
-    left = heights if residual is whole else _heights(residual)[0]
+    left = _heights(residual)[0]
     resolution = max(whole.resolution, WEIGHING_RESOLUTION)
     volume = np.count_nonzero(left > mean / 2) * voxel_size**3
     volume = max(volume - POINT_VOLUME * resolution**3, volume / 2)
@@ -47,6 +49,10 @@ def mass_left(whole: Target, residual: Target) -> float:
 
 def _heights(target: Target) -> tuple[np.ndarray, float]:
     """Of the blurred map over the solvent, at the voxels of the molecule; and the size of those."""
+    return kept(target, "heights", lambda: _measure_heights(target))
+
+
+def _measure_heights(target: Target) -> tuple[np.ndarray, float]:
     resolution = max(target.resolution, WEIGHING_RESOLUTION)
     sigma = sigma_between(target.resolution, resolution)
     density = target.repaired or target.density
@@ -61,16 +67,22 @@ def _heights(target: Target) -> tuple[np.ndarray, float]:
 def without(target: Target, positions_xyz: np.ndarray, masses: np.ndarray) -> Target:
     """Subtract the atoms' density, scaled to the map by least squares, and shrink the envelope to match."""
     voxel_size = max(target.density.voxel_size, target.resolution / 4)
-    density = resample(target.uncut, voxel_size, box_zyx=target.box_zyx)
-    values = density.values_zyx - target.solvent
-    sharpest = point_density(positions_xyz, masses, WIDTHS[0] * target.resolution, like=density).values_zyx
+    density = kept(target, "resampled", lambda: resample(target.uncut, voxel_size, box_zyx=target.box_zyx))
+    corners_xyz = corners_of(positions_xyz, REACH * target.resolution)
+    near = cropped(density, corners_xyz)
+    sharpest = point_density(positions_xyz, masses, WIDTHS[0] * target.resolution, like=near).values_zyx
     if not sharpest.any():
         return target
     sigma = SIGMA_PER_RESOLUTION * target.resolution / voxel_size
-    blurred = np.stack(
-        [ops.blur(sharpest, sigma * np.sqrt(width**2 - WIDTHS[0] ** 2), xp=np) for width in WIDTHS]
-    )
-    values = values - np.tensordot(_mixture(blurred, values), blurred, 1)
+    blurred = [ops.blur(sharpest, sigma * np.sqrt(width**2 - WIDTHS[0] ** 2), xp=np) for width in WIDTHS]
+    values = density.values_zyx - target.solvent
+    near_values = values[window(density, corners_xyz)]
+    shares = _mixture(blurred, near_values)
+
+    def subtract(slab: slice) -> None:
+        near_values[slab] -= sum(share * one[slab] for share, one in zip(shares, blurred, strict=True))
+
+    cores.for_slabs(subtract, len(sharpest), sharpest[0].size)
 
     built = point_density(
         positions_xyz, masses, 2.5 * target.envelope.voxel_size, like=target.envelope
@@ -86,10 +98,10 @@ def without(target: Target, positions_xyz: np.ndarray, masses: np.ndarray) -> Ta
     )
 
 
-def _mixture(blurred: np.ndarray, values: np.ndarray) -> np.ndarray:
+def _mixture(blurred: list[np.ndarray], values: np.ndarray) -> np.ndarray:
     """Fitted where the atoms are, with a slight ridge: a free mixture would eat into the neighbours."""
     under = blurred[1] > 0.3 * typical_density(blurred[1])
-    design = blurred[:, under].astype(float)
-    gram = design @ design.T
+    *design, wanted = cores.each(lambda one: one[under].astype(float), [*blurred, values])
+    gram = np.inner(design, design)
     ridge = np.diag(np.diag(gram) * np.array([1e-3, 0, 1e-2, 1e-1]))
-    return np.linalg.lstsq(gram + ridge, design @ values[under])[0].astype(values.dtype)
+    return np.linalg.lstsq(gram + ridge, np.inner(design, wanted))[0].astype(values.dtype)

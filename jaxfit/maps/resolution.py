@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from jaxfit import ops
+from jaxfit.keeping import kept
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import cropped, dilated
@@ -108,8 +108,6 @@ LEAST_SOLVENT_SHARE = 0.02  # of the cube; from less, the noise is not measured
 # Measured over stated. Unsharpened and heavily filtered maps look coarser than their FSC, and few look finer.
 PLAUSIBLE_RATIOS = (1 / 1.45, 1.6)
 
-_widened_envelopes: WeakKeyDictionary[DensityMap, dict[int, DensityMap]] = WeakKeyDictionary()
-
 
 def apparent_resolution(density: DensityMap, mask: DensityMap | None = None) -> float:
     """The resolution in Å, from the map alone."""
@@ -145,9 +143,9 @@ def _from_spectrum(target: Target, voxel_size: float, box_zyx: np.ndarray) -> fl
     values = density.values_zyx - np.float32(target.solvent)
     molecule, solvent = _soft_envelope(target, density) * _taper(density), _soft_solvent(target, density)
     shells = compare_shells(_in_cube(values * molecule), _in_cube(values * solvent), voxel_size)
-    kept = shells.frequencies >= min(max(1 / LONGEST_LENGTH, shells.frequencies[1]), shells.frequencies[-2])
-    frequencies, power = shells.frequencies[kept], shells.power_a[kept] + np.finfo(float).tiny
-    noise = smoothed(shells.power_b[kept]) * np.sum(molecule**2) / max(np.sum(solvent**2), 1)
+    used = shells.frequencies >= min(max(1 / LONGEST_LENGTH, shells.frequencies[1]), shells.frequencies[-2])
+    frequencies, power = shells.frequencies[used], shells.power_a[used] + np.finfo(float).tiny
+    noise = smoothed(shells.power_b[used]) * np.sum(molecule**2) / max(np.sum(solvent**2), 1)
     # What falls as steeply as the molecule is its fringe, or was blurred with it. Only a floor hides it.
     noise = np.minimum(noise, np.interp(1.5 * frequencies, frequencies, noise))
     noise_shares = smoothed(noise / power)
@@ -197,10 +195,10 @@ def _soft_solvent(target: Target, like: DensityMap) -> np.ndarray:
 
 
 def _widened_envelope(target: Target, steps: int) -> DensityMap:
-    widened = _widened_envelopes.setdefault(target.envelope, {})
-    if steps not in widened:
-        widened[steps] = _blurred(target.envelope, dilated(target.envelope.values_zyx > 0, steps))
-    return widened[steps]
+    envelope = target.envelope
+    return kept(
+        envelope, ("widened", steps), lambda: _blurred(envelope, dilated(envelope.values_zyx > 0, steps))
+    )
 
 
 def _blurred(grid: DensityMap, region_zyx: np.ndarray) -> DensityMap:

@@ -1,12 +1,12 @@
 """The density of weighted points as a map; and a body's density and solid in its own frame."""
 
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from jaxfit import ops
 from jaxfit.errors import InputError
+from jaxfit.keeping import kept
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
@@ -51,9 +51,6 @@ def typical_density(values: np.ndarray) -> float:
     return float(np.vdot(values, values) / values.sum())
 
 
-_solids: WeakKeyDictionary[Body, DensityMap] = WeakKeyDictionary()
-
-
 def density_of(body: Body, resolution: float, voxel_size: float, *, margin: float) -> DensityMap:
     """The body's density in its own frame, on a grid with a voxel at the centre of mass."""
     grid = grid_around(body.points_xyz, voxel_size, margin)
@@ -69,12 +66,14 @@ def density_of(body: Body, resolution: float, voxel_size: float, *, margin: floa
 
 def solid_of(body: Body) -> DensityMap:
     """1 inside the body's surface and 0 outside, with a soft edge."""
-    if body not in _solids:
+
+    def make() -> DensityMap:
         sigma = max(2.0, body.gyration_radius / 25, body.own_resolution * SIGMA_PER_RESOLUTION)
         density = density_of(body, sigma / SIGMA_PER_RESOLUTION, sigma, margin=3 * sigma)
         share = density.values_zyx / typical_density(density.values_zyx)
-        _solids[body] = DensityMap(np.clip(2 * share - 0.5, 0, 1), sigma, density.origin_xyz)
-    return _solids[body]
+        return DensityMap(np.clip(2 * share - 0.5, 0, 1), sigma, density.origin_xyz)
+
+    return kept(body, "solid", make)
 
 
 def share_within(body: Body, points_xyz: np.ndarray) -> np.ndarray:

@@ -10,19 +10,22 @@ weights. None of this depends on the score that found the pose, so one set of li
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit import cores
+from jaxfit.keeping import kept
 from jaxfit.maps.filtering import FilteredMap
 from jaxfit.maps.grids import corners_of, cropped
 from jaxfit.maps.packing import PackedMap
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS, Footprint, make_footprint, make_template
 from jaxfit.models.body import Body, Poses
-from jaxfit.ops.arrays import one_blas_thread
+from jaxfit.ops.arrays import pad_to
 from jaxfit.ops.sampling import LARGE_VOXELS
 from jaxfit.ops.scores import HIGH_PASS_NCC, VARIANCE_FLOOR, WEIGHTED_NCC
 from jaxfit.ops.so3 import apply_matrix
@@ -33,7 +36,7 @@ VOXELS_PER_RESOLUTION = 2.5  # a grid this coarse holds nothing beyond the resol
 MOST_ANCHORS = 512  # of a longer chain, every second or third residue stands for its neighbours
 PART_MARGIN = 1.5  # resolution lengths round a pose, beyond which the band's filter barely reaches
 PART_OVERHEAD = 3  # a voxel of a small part takes about this many times as long as one of the whole
-BATCH_POSES = 4  # in one call of the device; most calls have only one pose
+CPU_POSES, GPU_POSES = 4, 16  # in one call of the device; most calls have only one pose
 LEAST_SIGMA, REACH_PER_RESOLUTION = 5.0, 0.6  # Å; in a smaller neighbourhood, chance correlates too well
 # A residue is supported if it correlates better than a wrong one does by chance, and has a fair share of
 # what the well-fitting part of the same pose reaches. That part stands for what this map allows.
@@ -58,28 +61,47 @@ class Support(NamedTuple):
         return Support(*(field[index] for field in self))
 
 
+class Probe(NamedTuple):
+    """The body's side of the measure, in its own frame."""
+
+    footprint: Footprint
+    centres_xyz: np.ndarray  # (residues, 3)
+    anchors_xyz: np.ndarray  # (anchors, 3)
+    nearest: np.ndarray  # (points,): the index of each one's anchor
+    own_sums: list[np.ndarray]  # Σ mask, Σ mask·template and Σ mask·template² over each anchor's points
+
+
+def probe_of(body: Body, resolution: float) -> Probe:
+    """It is kept for as long as the body."""
+
+    def make() -> Probe:
+        voxel_size, band = resolution / VOXELS_PER_RESOLUTION, Settings(score=HIGH_PASS_NCC)
+        footprint = make_footprint(make_template(body, resolution, voxel_size, band), FINE_POINTS)
+        points_xyz, template, mask, _ = footprint
+        centres_xyz = (body.residues.centres_xyz if body.residues else body.landmarks_xyz).astype(np.float32)
+        anchors_xyz = centres_xyz[:: -(-len(centres_xyz) // MOST_ANCHORS)]
+        nearest = pad_to(_nearest(points_xyz.T[: np.count_nonzero(mask)], anchors_xyz), FINE_POINTS)
+        own_sums = [np.bincount(nearest, mask * template**power, MOST_ANCHORS) for power in range(3)]
+        return Probe(footprint, centres_xyz, anchors_xyz, nearest, own_sums)
+
+    return kept(body, ("probe", resolution), make)
+
+
 def measure_support(target: Target, body: Body, poses: Poses, resolution: float | None = None) -> Support:
     """At the map's resolution, or at a coarser one. A body without residues is judged at its landmarks."""
     resolution = resolution or target.resolution
-    band = Settings(score=WEIGHTED_NCC if target.half_maps else HIGH_PASS_NCC)
-    voxel_size = resolution / VOXELS_PER_RESOLUTION
-    footprint = make_footprint(make_template(body, resolution, voxel_size, band), FINE_POINTS)
-    points_xyz, template, mask, _ = footprint
-
-    centres_xyz = (body.residues.centres_xyz if body.residues else body.landmarks_xyz).astype(np.float32)
-    anchors_xyz = centres_xyz[:: -(-len(centres_xyz) // MOST_ANCHORS)]
-    nearest = _nearest(points_xyz.T, anchors_xyz)
-    sigma = max(LEAST_SIGMA, REACH_PER_RESOLUTION * resolution)
-    nearness = np.exp(-_squared_distances(anchors_xyz, centres_xyz).astype(float) / (2 * sigma**2))
-    pooling = np.column_stack([np.ones(len(anchors_xyz)), nearness])  # the whole body, then each residue
-
-    parts = _parts(target.filtered(resolution, voxel_size, band), poses, points_xyz.T)
-    own_sums = [np.bincount(nearest, mask * template**power, MOST_ANCHORS) for power in range(3)]
-    map_sums = np.concatenate(
-        [_sums_by_anchor(part.packed, footprint, nearest, own) for part, own in parts], axis=1
+    band, probe = (
+        Settings(score=WEIGHTED_NCC if target.half_maps else HIGH_PASS_NCC),
+        probe_of(body, resolution),
     )
-    with one_blas_thread():
-        total, *sums = (x[..., : len(pooling)] @ pooling for x in (*own_sums, *map_sums))
+    sigma = max(LEAST_SIGMA, REACH_PER_RESOLUTION * resolution)
+    nearness = np.exp(_squared_distances(probe.anchors_xyz, probe.centres_xyz) / np.float32(-2 * sigma**2))
+    pooling = np.column_stack([np.ones(len(nearness)), nearness])  # the whole body, then each residue
+
+    whole = target.filtered(resolution, resolution / VOXELS_PER_RESOLUTION, band)
+    parts = _parts(whole, poses, probe.footprint.points_xyz.T)
+    map_sums = np.concatenate([_sums_by_anchor(part.packed, probe, own) for part, own in parts], axis=1)
+    total, *sums = (x[..., : len(pooling)] @ pooling for x in (*probe.own_sums, *map_sums))
     template_mean, template_square, mean, square, product = (x / (total + np.finfo(float).tiny) for x in sums)
     template_variance = np.maximum(template_square - template_mean**2, 1e-20)
     variance = np.maximum(square - mean**2, VARIANCE_FLOOR)
@@ -94,8 +116,8 @@ def measure_support(target: Target, body: Body, poses: Poses, resolution: float 
 
 
 def _parts(whole: FilteredMap, poses: Poses, points_xyz: np.ndarray) -> Iterator[tuple[FilteredMap, Poses]]:
-    """The map with all the poses; or, for a few in a large map, the box round each with that pose."""
-    if (voxels := whole.grid.values_zyx.size) >= LARGE_VOXELS:
+    """The map with all the poses; or on a CPU, for a few in a large map, the box round each."""
+    if (voxels := whole.grid.values_zyx.size) >= LARGE_VOXELS and not devices.on_gpu():
         margin = PART_MARGIN * whole.resolution
         boxes_xyz = [corners_of(placed_xyz, margin) for placed_xyz in poses.place_each(points_xyz)]
         if PART_OVERHEAD * sum(cropped(whole.grid, box).values_zyx.size for box in boxes_xyz) < voxels:
@@ -103,15 +125,14 @@ def _parts(whole: FilteredMap, poses: Poses, points_xyz: np.ndarray) -> Iterator
     return iter([(whole, poses)])
 
 
-def _sums_by_anchor(
-    density: PackedMap, footprint: Footprint, nearest: np.ndarray, poses: Poses
-) -> np.ndarray:
+def _sums_by_anchor(density: PackedMap, probe: Probe, poses: Poses) -> np.ndarray:
     """Σ mask·T, Σ mask·T² and Σ mask·T·template over each anchor's points, shape (3, poses, anchors)."""
     count = len(poses.scores)
-    batches = np.resize(np.arange(count), (-(-count // BATCH_POSES), BATCH_POSES))
+    size = GPU_POSES if devices.on_gpu() else CPU_POSES
+    batches = np.resize(np.arange(count), (-(-count // size), size))
     rotations, centres_xyz = (x.astype(np.float32) for x in (poses.rotations, poses.centres_xyz))
-    run = devices.jitted(_sums_of_batch)
-    sums = [run(density, footprint, nearest, rotations[batch], centres_xyz[batch]) for batch in batches]
+    run = partial(devices.jitted(_sums_of_batch), density, probe.footprint, probe.nearest)
+    sums = [run(rotations[batch], centres_xyz[batch]) for batch in batches]
     return np.moveaxis(np.concatenate(sums)[:count], 2, 0)
 
 
@@ -129,8 +150,9 @@ def _sums_of_batch(
 def _nearest(points_xyz: np.ndarray, anchors_xyz: np.ndarray) -> np.ndarray:
     """The index of each point's anchor. The table of all distances would not stay in the cache."""
     half_squares = (anchors_xyz**2).sum(1) / 2
-    with one_blas_thread():
-        nearest = [(half_squares - part @ anchors_xyz.T).argmin(1) for part in np.array_split(points_xyz, 32)]
+    parts = np.array_split(points_xyz, 1 + len(points_xyz) * len(anchors_xyz) // cores.SLAB_VOXELS)
+    with cores.one_blas_thread():
+        nearest = [(half_squares - part @ anchors_xyz.T).argmin(1) for part in parts]
     return np.concatenate(nearest, dtype=np.int32)
 
 

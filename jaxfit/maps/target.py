@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from jaxfit.errors import InputError
+from jaxfit.keeping import kept, kept_property, made_once
 from jaxfit.maps.artefacts import continue_past_cut
 from jaxfit.maps.filtering import FilteredMap, Source, sample_envelope
 from jaxfit.maps.filters import regrid, regridding_matrices, resample
@@ -69,7 +71,7 @@ class Target:
         """The map whose name and voxel size the user knows."""
         return self.left_of or self.density
 
-    @cached_property
+    @kept_property
     def box_zyx(self) -> np.ndarray:
         """The first and last voxel of the part of the map worth keeping."""
         corners_xyz = self.envelope.to_xyz(bounding_box(self.envelope.values_zyx > 0))
@@ -77,12 +79,14 @@ class Target:
         last = np.subtract(self.density.values_zyx.shape, 1)
         return np.clip(np.rint(self.density.to_index_zyx(corners_xyz)), 0, last).astype(int)
 
-    @cached_property
+    @kept_property
     def uncut(self) -> DensityMap:
         """What is filtered and scored."""
+        if self.left_of:  # a residual is made from a map that is uncut already
+            return self.density
         return continue_past_cut(self.repaired or self.density, self.resolution)
 
-    @cached_property
+    @kept_property
     def weighted(self) -> DensityMap:
         """The part in `box_zyx`, with each frequency weighed by its signal. Its solvent is 0."""
         voxel_size = max(self.density.voxel_size, self.resolution / 4)
@@ -92,7 +96,7 @@ class Target:
         above = replace(density, values_zyx=density.values_zyx - self.solvent)
         return weigh_by_signal(above, self.envelope, self.resolution, halves, self.mask)
 
-    @cached_property
+    @kept_property
     def contour(self) -> float:
         """A level that outlines the molecule: halfway from solvent to its typical density."""
         trimmed = self._trimmed(self.repaired or self.density)
@@ -100,7 +104,7 @@ class Target:
         above = inside[inside > self.solvent].astype(float) - self.solvent
         return self.solvent + (typical_density(above) / 2 if above.size else 0.0)
 
-    @cached_property
+    @kept_property
     def looks_like_noise(self) -> bool:
         """A mask that covers only noise has been refused, so a masked map never does."""
         return self.mask is None and looks_like_noise(self.repaired or self.density, self.resolution)
@@ -140,10 +144,10 @@ class Target:
         """The map as the score sees it at a resolution. Each such copy is made once."""
         score, source = settings.scorer, self._source(settings)
         key = (source, resolution, voxel_size, score.map_filter)
-        if key not in self._filtered:
-            sigma = sigma_between(self.resolution, resolution)
-            self._filtered[key] = FilteredMap(source, resolution, voxel_size, sigma, score.map_filter)
-        return self._filtered[key]
+        sigma = sigma_between(self.resolution, resolution)
+        return self._filtered.setdefault(
+            key, FilteredMap(source, resolution, voxel_size, sigma, score.map_filter)
+        )
 
     def packed(self, resolution: float, settings: Settings) -> PackedMap:
         """The filtered map as refinement reads it, on the devices."""
@@ -151,11 +155,13 @@ class Target:
 
     def _source(self, settings: Settings) -> Source:
         weighs, dtype = key = settings.scorer.weigh_by_signal, settings.dtype
-        if key not in self._sources:
+
+        def make() -> Source:
             density = self.weighted if weighs else self._trimmed(self.uncut)
             solvent, finest_voxel = 0.0 if weighs else self.solvent, self.refinement_voxel(self.resolution)
-            self._sources[key] = Source(density, solvent, self.envelope, self.mask, finest_voxel, dtype)
-        return self._sources[key]
+            return Source(density, solvent, self.envelope, self.mask, finest_voxel, dtype)
+
+        return made_once(self._sources, key, make)
 
     def _trimmed(self, density: DensityMap) -> DensityMap:
         return resample(density, density.voxel_size, box_zyx=self.box_zyx)
@@ -167,7 +173,8 @@ class Target:
 
     def reach(self, body: Body) -> DensityMap:
         """At least 1 wherever the body's centre could be."""
-        return reach_of(body, self.envelope)
+        by_envelope: WeakKeyDictionary[DensityMap, DensityMap] = kept(body, "reach", WeakKeyDictionary)
+        return made_once(by_envelope, self.envelope, lambda: reach_of(body, self.envelope))
 
     def allowed_zyx(self, body: Body, like: DensityMap) -> np.ndarray:
         """The voxels of a grid at which the body's centre could be; failing any, the likeliest."""

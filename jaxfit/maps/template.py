@@ -55,6 +55,15 @@ class Template:
         first, shape = self.centre_zyx - radius, (2 * radius + 1,) * 3
         return cut_box(self.density.values_zyx, first, shape), cut_box(self.mask_zyx, first, shape)
 
+    def points_and_slopes(self, voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For flat indices of voxels, where they lie and the density's gradient there. Both are (3, n)."""
+        values, voxel_size = self.density.values_zyx, self.density.voxel_size
+        index_xyz = np.array(np.unravel_index(voxels, values.shape)[::-1])
+        strides_xyz = np.array([[1], [values.shape[2]], [values.shape[1] * values.shape[2]]])
+        ahead, behind = (values.take(voxels + sign * strides_xyz, mode="clip") for sign in (1, -1))
+        points_xyz = np.reshape(self.density.origin_xyz, (3, 1)) + voxel_size * index_xyz
+        return points_xyz, (ahead - behind) / (2 * voxel_size)
+
 
 def make_template(body: Body, resolution: float, voxel_size: float, settings: Settings) -> Template:
     score, sigma = settings.scorer, resolution * SIGMA_PER_RESOLUTION
@@ -93,17 +102,12 @@ class Footprint(NamedTuple):
 
 def make_footprint(template: Template, count: int) -> Footprint:
     """`count` points drawn by the mask's weight; a template with fewer voxels than that is used whole."""
-    values, voxels = template.density.values_zyx, np.flatnonzero(template.mask_zyx)
+    values, voxels = template.density.values_zyx, np.flatnonzero(template.mask_zyx > 0)
     mask = template.mask_zyx.ravel()[voxels]
     if len(voxels) > count:
         voxels, mask = voxels[spread_by_weight(mask, count)], np.ones(count, mask.dtype)
     samples = values.ravel()[voxels]
-    index_xyz = np.array(np.unravel_index(voxels, values.shape)[::-1])
-    points_xyz = np.reshape(template.density.origin_xyz, (3, 1)) + template.density.voxel_size * index_xyz
-
-    strides_xyz = np.array([[1], [values.shape[2]], [values.shape[1] * values.shape[2]]])
-    ahead, behind = (values.take(voxels + sign * strides_xyz, mode="clip") for sign in (1, -1))
-    slopes_xyz = (ahead - behind) / (2 * template.density.voxel_size)
+    points_xyz, slopes_xyz = template.points_and_slopes(voxels)
     whitening = _whitening(points_xyz, samples, slopes_xyz, mask / mask.sum())
     padded = (pad_to(x.astype(values.dtype), count, axis=x.ndim - 1) for x in (points_xyz, samples, mask))
     return Footprint._make((*padded, np.ascontiguousarray(whitening, values.dtype)))

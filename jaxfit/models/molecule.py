@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from typing import NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy.sparse import coo_array
@@ -14,6 +13,7 @@ from scipy.spatial import KDTree
 from jaxfit.errors import InputError
 from jaxfit.io.elements import is_monomer
 from jaxfit.io.predictors import Origin
+from jaxfit.keeping import kept
 from jaxfit.models.atoms import AtomTable, atom_table
 from jaxfit.models.body import centres_of, residue_labels
 from jaxfit.models.domains import CONTACT, NUCLEIC_CONTACT, Domain, parent_of, split_chain
@@ -198,15 +198,7 @@ class Molecule:
 
 def per_molecule(make: Callable[[Molecule], _Table]) -> Callable[[Molecule], _Table]:
     """Keep a function's result for as long as the molecule lives."""
-    made: WeakKeyDictionary[Molecule, _Table] = WeakKeyDictionary()
-
-    @wraps(make)
-    def kept(molecule: Molecule) -> _Table:
-        if molecule not in made:
-            made[molecule] = make(molecule)
-        return made[molecule]
-
-    return kept
+    return wraps(make)(lambda molecule: kept(molecule, make, lambda: make(molecule)))
 
 
 def make_molecule(model: AtomicModel) -> Molecule:

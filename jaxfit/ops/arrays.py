@@ -3,8 +3,8 @@
 A formula that serves both takes `xp`, which is `jax.numpy` or `numpy`, or finds it with `namespace_of`.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Real
 from numpy.typing import DTypeLike
-from threadpoolctl import ThreadpoolController
 
+from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
 
 EitherArray: TypeAlias = jax.Array | np.ndarray
@@ -24,7 +24,6 @@ XpArray: TypeAlias = Any  # of whichever library `xp` stands for, which a type c
 Number: TypeAlias = Real[ArrayLike, ""]
 Triple: TypeAlias = Real[ArrayLike, "3"] | Sequence[Number]
 
-THREADED_VOXELS = 2**23  # from which several BLAS threads repay their start
 SHARED_ALIGNMENT = 64  # bytes; a CPU device shares an array that starts at a multiple, and copies any other
 
 
@@ -72,21 +71,8 @@ def sum_by_index(terms: AnyArray, index: EitherArray, count: int) -> AnyArray:
 
 
 def matrix_products(operand: EitherArray) -> AbstractContextManager[object]:
-    """The setting in which to multiply an array: full precision on a GPU, and few threads on the host."""
-    if not isinstance(operand, np.ndarray):
-        return jax.default_matmul_precision("highest")
-    return one_blas_thread() if operand.size < THREADED_VOXELS else nullcontext()
-
-
-@contextmanager
-def one_blas_thread() -> Iterator[None]:
-    with _blas_controller().limit(limits=1, user_api="blas"):
-        yield
-
-
-@cache
-def _blas_controller() -> ThreadpoolController:
-    return ThreadpoolController()  # looking for the libraries takes milliseconds
+    """The setting in which to multiply an array: full precision on a GPU, and one thread on the host."""
+    return one_blas_thread() if isinstance(operand, np.ndarray) else jax.default_matmul_precision("highest")
 
 
 def round_up(size: float, *, per_octave: int = 2) -> int:

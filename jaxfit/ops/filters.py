@@ -5,13 +5,16 @@ padding to a size that suits an FFT, and nothing wraps round.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float, Real
 
+from jaxfit import cores
 from jaxfit.ops.arrays import (
     AnyArray,
     Number,
@@ -27,6 +30,7 @@ from jaxfit.ops.arrays import (
 SIGMA_PER_RESOLUTION = 1 / (2 * np.sqrt(3))  # per-axis Gaussian width, as in Situs and the paper
 FACE, EDGE, CENTRE = 0.625, 0.1875, -6.0  # the paper's 19-point stencil
 NO_BLUR_VOXELS = 0.05  # a Gaussian this narrow gives its neighbours exactly nothing
+BAND_ROWS = 32  # of a matrix that NumPy multiplies at a time; fewer would slow its products
 ROLL_OFF = 0.1  # cycles per new voxel over which the low-pass of a coarser grid falls to zero
 
 
@@ -68,9 +72,21 @@ def laplacian(volume_zyx: Real[ArrayLike, "z y x"], *, xp: ModuleType = jnp) -> 
         volume_zyx: What to filter.
         xp: `jax.numpy`, or `numpy` to compute with that.
     """
-    bordered = xp.pad(as_volume(volume_zyx, "the volume", xp), 1, mode="edge")
+    volume = as_volume(volume_zyx, "the volume", xp)
     if xp is not np:
-        bordered = jax.lax.optimization_barrier(bordered)  # or XLA pads a copy for each slice below
+        # Without the barrier, XLA pads a copy for each slice.
+        return _stencil(jax.lax.optimization_barrier(jnp.pad(volume, 1, mode="edge")))
+    result, last = np.empty(volume.shape, volume.dtype), len(volume) - 1
+
+    def fill(slab: slice) -> None:
+        planes = volume[np.arange(slab.start - 1, slab.stop + 1).clip(0, last)]
+        result[slab] = _stencil(np.pad(planes, ((0, 0), (1, 1), (1, 1)), mode="edge"))
+
+    cores.for_slabs(fill, len(volume), volume[0].size)
+    return result
+
+
+def _stencil(bordered: XpArray) -> XpArray:
     # Three planes share the sums along x and y.
     middle, along_x = bordered[:, :, 1:-1], bordered[:, :, :-2] + bordered[:, :, 2:]
     rows = EDGE * along_x + FACE * middle
@@ -113,9 +129,63 @@ def transform_axes(values_zyx: AnyArray, matrices: Sequence[XpArray]) -> AnyArra
     """Multiply the z, y and x axes each by its own (new, old) matrix."""
     along_z, along_y, along_x = (matrix.astype(values_zyx.dtype) for matrix in matrices)
     with matrix_products(values_zyx):
-        planes = (along_z @ values_zyx.reshape(len(values_zyx), -1)).reshape(-1, *values_zyx.shape[1:])
-        rows = along_y @ planes
-        return (rows.reshape(-1, rows.shape[2]) @ along_x.T).reshape(*rows.shape[:2], -1)
+        if not isinstance(values_zyx, np.ndarray):
+            planes = (along_z @ values_zyx.reshape(len(values_zyx), -1)).reshape(-1, *values_zyx.shape[1:])
+            rows = along_y @ planes
+            return (rows.reshape(-1, rows.shape[2]) @ along_x.T).reshape(*rows.shape[:2], -1)
+        if len(along_y) * len(along_x) > values_zyx[0].size:  # the planes are crossed while they are small
+            return _within_planes(_across_planes(values_zyx, along_z), along_y, along_x)
+        return _across_planes(_within_planes(values_zyx, along_y, along_x), along_z)
+
+
+class _Band(NamedTuple):
+    """Some rows of a matrix, and the columns beyond which they hold only zeros."""
+
+    rows: slice
+    columns: slice
+
+
+def _bands(matrix: np.ndarray) -> list[_Band]:
+    """The matrix of a narrow blur is mostly zeros, which a long axis cannot afford to multiply by."""
+    if len(matrix) < 3 * BAND_ROWS or matrix.all():
+        return [_Band(slice(None), slice(None))]
+    starts = range(0, len(matrix), BAND_ROWS)
+    used = [np.flatnonzero(matrix[start : start + BAND_ROWS].any(0)) for start in starts]
+    return [
+        _Band(slice(start, start + BAND_ROWS), slice(own[0], own[-1] + 1) if len(own) else slice(1))
+        for start, own in zip(starts, used, strict=True)
+    ]
+
+
+def _multiply(matrix: np.ndarray, bands: list[_Band], factor: np.ndarray, out: np.ndarray) -> None:
+    for rows, columns in bands:
+        np.matmul(matrix[rows, columns], factor[..., columns, :], out=out[..., rows, :])
+
+
+def _within_planes(values_zyx: np.ndarray, along_y: np.ndarray, along_x: np.ndarray) -> np.ndarray:
+    result = np.empty((len(values_zyx), len(along_y), len(along_x)), values_zyx.dtype)
+    y_bands, x_bands = _bands(along_y), _bands(along_x)
+
+    def fill(slab: slice) -> None:
+        rows = np.empty((slab.stop - slab.start, len(along_y), values_zyx.shape[2]), result.dtype)
+        _multiply(along_y, y_bands, np.ascontiguousarray(values_zyx[slab]), rows)
+        _multiply(
+            along_x, x_bands, rows.reshape(-1, rows.shape[2]).T, result[slab].reshape(-1, len(along_x)).T
+        )
+
+    cores.for_slabs(fill, len(result), max(result[0].size, values_zyx[0].size))
+    return result
+
+
+def _across_planes(values_zyx: np.ndarray, along_z: np.ndarray) -> np.ndarray:
+    planes, bands = values_zyx.reshape(len(values_zyx), -1), _bands(along_z)
+    result = np.empty((len(along_z), planes.shape[1]), planes.dtype)
+    cores.for_slabs(
+        lambda part: _multiply(along_z, bands, planes[:, part], result[:, part]),
+        planes.shape[1],
+        max(along_z.shape),
+    )
+    return result.reshape(-1, *values_zyx.shape[1:])
 
 
 def resampling_matrix(size: int, indices: AnyArray, step_voxels: Number, sigma_voxels: Number) -> AnyArray:
@@ -141,5 +211,9 @@ def cosine_series(
     low_pass = xp.sin(np.pi / 2 * xp.clip((0.5 - cycles * step_voxels) / ROLL_OFF, 0, 1)) ** 2
     gains = xp.where(xp.greater(step_voxels, 1.001), gains * low_pass, gains)
     gains = xp.where(gains < 1e-12, 0, gains)  # subnormal numbers make matrix products crawl
-    analysis = xp.cos(2 * np.pi * xp.outer(cycles, orders + 0.5))
-    return analysis, xp.cos(2 * np.pi * xp.outer(indices + 0.5, cycles)) * gains
+    return xp.asarray(_cosines(size)), xp.cos(2 * np.pi * xp.outer(indices + 0.5, cycles)) * gains
+
+
+@lru_cache(maxsize=64)
+def _cosines(size: int) -> np.ndarray:
+    return np.cos(np.pi / size * np.outer(np.arange(size), np.arange(size) + 0.5))

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Real
 
+from jaxfit import cores
 from jaxfit.errors import InputError
-from jaxfit.ops.arrays import AnyArray, XpArray, as_volume, namespace_of, sum_by_index
+from jaxfit.ops.arrays import AnyArray, XpArray, as_volume, namespace_of, pad_to, sum_by_index
 
 
 def fsc(a_zyx: Real[ArrayLike, "z y x"], b_zyx: Real[ArrayLike, "z y x"]) -> Float[Array, " shells"]:
@@ -61,8 +62,19 @@ def spectrum(values_zyx: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
 
     NumPy is up to ten times as slow with its default norm, and twice as slow if it pads for itself.
     """
-    widths = [(0, full - size) for full, size in zip(shape_zyx, values_zyx.shape, strict=True)]
-    return np.fft.rfftn(np.pad(values_zyx, widths), norm="ortho")
+    (depth, rows, columns), dtype = shape_zyx, np.result_type(values_zyx, np.complex64)
+    terms = np.zeros((depth, rows, columns // 2 + 1), dtype)
+
+    def within_planes(slab: slice) -> None:
+        planes = pad_to(pad_to(values_zyx[slab], rows, axis=1), columns, axis=2)
+        terms[slab] = np.fft.rfft2(planes, norm="ortho")
+
+    def across_planes(slab: slice) -> None:
+        terms[:, slab] = np.fft.fft(terms[:, slab], axis=0, norm="ortho")
+
+    cores.for_slabs(within_planes, len(values_zyx), rows * columns)
+    cores.for_slabs(across_planes, rows, depth * columns)
+    return terms
 
 
 def frequencies(xp: ModuleType, shape_zyx: Sequence[int]) -> XpArray:

@@ -18,11 +18,11 @@ from pathlib import Path, PurePosixPath
 
 import filelock
 
+from jaxfit import cores
 from jaxfit.errors import InputError
 from jaxfit.io.kinds import parse_accession
 from jaxfit.io.streams import one_line
 from jaxfit.io.writing import reporting_write_errors, require_space, sync
-from jaxfit.runtime import threads
 
 RECORD = "run.json"
 _LOCK = ".jaxfit-lock"
@@ -180,7 +180,7 @@ def _sealed(new: Path) -> list[str]:
     record = json.loads((new / RECORD).read_bytes()) if (new / RECORD).exists() else {}
     record.update(written_by="jaxfit", files=names)
     (new / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
-    threads.each(sync, [new / name for name in (*names, RECORD)])
+    cores.each(sync, [new / name for name in (*names, RECORD)])
     require_space(new)
     return names
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxfit import cores
+from jaxfit.keeping import kept, made_once
 from jaxfit.maps.packing import PackedMap, stacked
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS, Footprint, Template, make_footprint, make_template, score_pose
@@ -64,7 +66,6 @@ class Ladder:
     resolutions: Sequence[float]  # Å, the map's own last
     settings: Settings
     _templates: dict[float, Template] = field(default_factory=dict, init=False)
-    _footprints: dict[tuple[float, int], Footprint] = field(default_factory=dict, init=False)
 
     def descend(
         self,
@@ -87,11 +88,28 @@ class Ladder:
         return poses
 
     def footprint(self, resolution: float, points: int) -> Footprint:
-        if resolution not in self._templates:
-            self._templates[resolution] = self.template(resolution)
-        if (resolution, points) not in self._footprints:
-            self._footprints[resolution, points] = make_footprint(self._templates[resolution], points)
-        return self._footprints[resolution, points]
+        def make() -> Footprint:
+            template = made_once(self._templates, resolution, lambda: self.template(resolution))
+            return make_footprint(template, points)
+
+        key = resolution, self.target.refinement_voxel(resolution), points, self.settings.of_templates
+        return kept(self.keeper, key, make)
+
+    @property
+    def keeper(self) -> object:
+        """What the footprints live as long as. A body is refined in many maps, and theirs is the same."""
+        return self.body
+
+    def begin(self, *stages: Stage) -> None:
+        """Let other cores make the footprints: the first stage's at each level, and all at the finest."""
+
+        def make(resolution: float) -> None:
+            for stage in stages if resolution == self.resolutions[-1] else stages[:1]:
+                self.footprint(resolution, stage.points)
+
+        if self.settings.is_plain:
+            for resolution in self.resolutions:
+                cores.begin(partial(make, resolution))
 
     def template(self, resolution: float) -> Template:
         return make_template(self.body, resolution, self.target.refinement_voxel(resolution), self.settings)

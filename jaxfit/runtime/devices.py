@@ -3,11 +3,11 @@
 from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any, TypeVar
-from weakref import finalize
 
 import jax
 import numpy as np
 
+from jaxfit.keeping import kept
 from jaxfit.ops.arrays import round_down_to_power_of_two, round_up
 from jaxfit.runtime.exchange import gather
 from jaxfit.runtime.programs import jit_and_keep
@@ -17,8 +17,6 @@ GPU_BATCH_BYTES = 4 << 30  # larger batches are no faster, and a small job shoul
 CPU_BATCH_BYTES = 24 << 20  # a CPU is fastest while a batch stays in its cache
 
 Tree = TypeVar("Tree")
-
-_kept: dict[int, dict[Hashable, Any]] = {}  # by the id of each owner, since an array has no hash
 
 
 def on_gpu() -> bool:
@@ -98,18 +96,8 @@ def _on_each(devices: tuple[Any, ...]) -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("devices",)), jax.P())
 
 
-def kept(owner: object, key: Hashable, make: Callable[[], Any]) -> Any:
-    """`make()`, done once for each key and kept for as long as `owner` lives. It must not hold `owner`."""
-    if id(owner) not in _kept:
-        finalize(owner, _kept.pop, id(owner), None).atexit = False
-    made = _kept.setdefault(id(owner), {})
-    if key not in made:
-        made[key] = make()
-    return made[key]
-
-
 def resident(owner: object, key: Hashable, make: Callable[[], Any]) -> Any:
-    """`replicate(make())`, kept in the same way."""
+    """`replicate(make())`, done once for each key and kept for as long as `owner` lives."""
     return kept(owner, key, lambda: replicate(make()))
 
 

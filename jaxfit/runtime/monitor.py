@@ -32,7 +32,8 @@ class Monitor:
     def stage(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.seconds[name] += time.perf_counter() - start
+        elapsed = time.perf_counter() - start
+        self.seconds[name] += elapsed
 
     def warn(self, message: str) -> bool:
         """Show a warning about the input, and say whether it was shown."""

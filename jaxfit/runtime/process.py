@@ -21,6 +21,7 @@ from functools import cache
 from types import FrameType
 from typing import NoReturn
 
+from jaxfit.cores import core_count
 from jaxfit.errors import InputError, is_out_of_memory
 from jaxfit.runtime.cache import use_jax_cache
 
@@ -53,11 +54,6 @@ def configure() -> None:
 
 def _take_gpu_memory_as_needed() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-
-
-def core_count() -> int:
-    """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def claim_cores() -> None:

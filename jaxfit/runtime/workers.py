@@ -17,6 +17,7 @@ from io import BufferedReader
 from queue import SimpleQueue
 from typing import IO, NamedTuple, TypeVar
 
+from jaxfit import cores
 from jaxfit.runtime import process, threads
 
 Result = TypeVar("Result")
@@ -34,7 +35,7 @@ class _Connection(NamedTuple):
 
 def free_cores() -> int:
     """Those that this process may use, but for one that is left to itself."""
-    return process.core_count() - 1
+    return cores.core_count() - 1
 
 
 class Workers:

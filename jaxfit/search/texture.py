@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.errors import InputError
-from jaxfit.runtime import devices
+from jaxfit.runtime import devices, threads
 
 if TYPE_CHECKING:
     import cupy
@@ -44,7 +44,8 @@ def require_cupy() -> ModuleType:
             "texture rotation needs an NVIDIA GPU and JAX sees none; use --rotation texture-model"
         )
     try:
-        import cupy
+        with threads.importing:
+            import cupy
     except ImportError:
         raise InputError(
             "texture rotation needs CuPy; install jaxfit-em[texture-cuda13] or [texture-cuda12]"

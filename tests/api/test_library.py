@@ -85,6 +85,7 @@ def test_an_archive_gives_each_model_once_and_leaves_no_files(name, mode, tmp_pa
     files |= {"../broken.pdb": b"<html>", "README": b"text"}
     (tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    monkeypatch.setattr("jaxfit.api.library.KEPT_BYTES", -1)  # as if it were huge
     library = library_of(write_tar(tmp_path / name, files, mode), archives)
     assert list(dict(library.bodies())) == ["AF-P0-F1-model_v4.pdb.gz", "AF-P1-F1-model_v4.cif.gz"]
     again = library.model("AF-P1-F1-model_v4.cif.gz")
@@ -92,6 +93,22 @@ def test_an_archive_gives_each_model_once_and_leaves_no_files(name, mode, tmp_pa
     ((skipped, reason),) = library.skipped
     assert skipped == "broken.pdb" and "scratch" not in reason
     assert not list((tmp_path / "scratch").iterdir())
+
+
+@pytest.mark.parametrize("kept_bytes", [-1, 1 << 20])
+def test_the_leaders_of_an_archive_are_not_read_from_it_one_by_one(
+    kept_bytes, tmp_path, archives, monkeypatch
+):
+    files = {f"{seed}.pdb": text_of(planted.model(seed), tmp_path / "m.pdb") for seed in range(3)}
+    monkeypatch.setattr("jaxfit.api.library.KEPT_BYTES", kept_bytes)
+    library = library_of(write_tar(tmp_path / "all.tar.gz", files, "w:gz"), archives)
+    bodies = dict(library.bodies())
+    library.unpack(["2.pdb", "0.pdb"])
+    unpacked = archives.unpacked_bytes
+    for name in ("2.pdb", "0.pdb"):
+        np.testing.assert_array_equal(library.body(name).points_xyz, bodies[name].points_xyz)
+    assert archives.unpacked_bytes == unpacked
+    assert (unpacked == sum(map(len, files.values()))) == (kept_bytes > 0)
 
 
 @pytest.mark.parametrize(("name", "mode"), [("part.tar", "w"), ("part.tgz", "w:gz")])
@@ -107,7 +124,7 @@ def test_only_a_large_library_of_files_on_many_cores_gets_workers(tmp_path, arch
     inputs = listed(tmp_path, archives) * 1000
     monkeypatch.setattr("jaxfit.api.library.free_cores", lambda: 7)
     assert workers_for(inputs, archives) == 7
-    assert workers_for(inputs[:100], archives) == 0
+    assert workers_for(inputs[:40], archives) == 0
     for other in (planted.model(), "pdb:1abc"):
         assert workers_for(inputs + listed(other, archives), archives) == 0
     monkeypatch.setattr("jaxfit.api.library.free_cores", lambda: 1)

@@ -1,3 +1,4 @@
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,10 @@ from jaxfit.cli.options import settings_from
 
 def load(density, resolution, half_maps=None):
     log = RunLog()
-    return load_target(density, resolution, log, half_maps=half_maps), log
+    target = load_target(density, resolution, log, half_maps=half_maps)
+    with warnings.catch_warnings(action="ignore"):  # the log has them too
+        log.catch_up()
+    return target, log
 
 
 def test_auto_measures_the_resolution_and_a_right_one_draws_no_warning():

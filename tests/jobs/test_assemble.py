@@ -13,7 +13,6 @@ from jaxfit.cli.build import split_copies
 from jaxfit.jobs.selection import Candidate, best_set, parts_of
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import simulate_density
-from jaxfit.maps.symmetry import find_symmetry
 from jaxfit.models.body import Poses, make_body
 from jaxfit.models.model import write_model
 from jaxfit.models.molecule import make_molecule
@@ -21,6 +20,7 @@ from jaxfit.models.placement import Finding
 from jaxfit.ops.so3 import rotations_about
 from jaxfit.refine.bodies import refine_together
 from jaxfit.settings import Settings
+from jaxfit.symmetry import find_symmetry
 
 AXIS_XYZ = np.array([2, -1, 2]) / 3
 

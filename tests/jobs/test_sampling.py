@@ -16,12 +16,12 @@ from jaxfit.jobs import annealing
 from jaxfit.jobs.judge import sampled_verdict
 from jaxfit.jobs.sampling import sample_members
 from jaxfit.maps.envelope import make_target
-from jaxfit.maps.symmetry import Symmetry
-from jaxfit.maps.symmetry.operators import turns_about_z
 from jaxfit.models.body import NO_MATES, body_of_atoms
 from jaxfit.models.model import write_model
 from jaxfit.refine.rearrange import Member, make_bead_problem
 from jaxfit.runtime.monitor import Monitor
+from jaxfit.symmetry import Symmetry
+from jaxfit.symmetry.operators import turns_about_z
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxfit.InputWarning")
 

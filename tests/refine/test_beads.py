@@ -9,13 +9,13 @@ import pytest
 from jaxfit.io.crosslinks import LinkRow
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import simulate_density
-from jaxfit.maps.symmetry.operators import turns_about_z
 from jaxfit.models.body import NO_MATES, Operators, body_of_atoms
 from jaxfit.models.links import Carrier, Link, Site
 from jaxfit.refine.beads import Balance, pair_term, squared_distances, with_mates
 from jaxfit.refine.moves import about_centres
 from jaxfit.refine.rearrange import FINE, Member, make_bead_problem
 from jaxfit.refine.restraints import crosslinks_between, ends_on_bodies
+from jaxfit.symmetry.operators import turns_about_z
 
 C3 = Operators(turns_about_z(np.arange(3) * 2 * np.pi / 3), np.zeros((3, 3)))
 

@@ -35,11 +35,10 @@ start = options.start_runtime
 
 def start_with_threads(args):
     start(args)
-    from jaxfit.jobs import screen
-    screen._threads = lambda on_gpu: on_gpu
+    from jaxfit.runtime import threads
+    threads.has_tasks = lambda: True
 
-if sys.argv[1] == "screen":
-    options.start_runtime = start_with_threads
+options.start_runtime = start_with_threads
 assert main() == 0
 print(races)
 """

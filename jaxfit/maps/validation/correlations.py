@@ -11,6 +11,7 @@ import numpy as np
 from scipy import fft, ndimage, optimize
 from scipy.spatial import KDTree
 
+from jaxfit import cores
 from jaxfit.maps.filters import regrid
 from jaxfit.maps.grids import corners_of, cropped
 from jaxfit.maps.packing import upload
@@ -19,7 +20,6 @@ from jaxfit.maps.validation.model_map import Region, b_factor_gains, model_spect
 from jaxfit.maps.validation.results import FscCurve
 from jaxfit.maps.validation.scatterers import Scatterers
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.runtime import threads
 
 # CC-mask.
 PROBE_RADIUS, SHRINK_RADIUS = 1.1, 0.9  # Å; Phenix's values for the mask of Jiang and Brünger
@@ -231,7 +231,7 @@ def q_scores(density: DensityMap, positions_xyz: np.ndarray) -> np.ndarray:
         # A masked map is flat outside its mask, where nothing is resolved.
         return (uv - u * v) / np.sqrt(np.where(variances > 0, variances, np.inf))
 
-    return np.concatenate(threads.each(of_batch, range(0, len(positions_xyz), ATOMS_PER_BATCH)))
+    return np.concatenate(cores.each(of_batch, range(0, len(positions_xyz), ATOMS_PER_BATCH)))
 
 
 def _free_points(tree: KDTree, centres_xyz: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.ops.arrays import one_blas_thread
+from jaxfit.cores import one_blas_thread
 from jaxfit.runtime import devices, sharding
 from jaxfit.runtime.monitor import Monitor, Work
 from jaxfit.search.loop import MatchingEngine

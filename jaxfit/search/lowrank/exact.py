@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.errors import is_out_of_memory
+from jaxfit.keeping import kept
 from jaxfit.ops.arrays import EitherArray, namespace_of, pad_to, round_down_to_power_of_two, round_up
 from jaxfit.ops.sampling import PackedVolume, pack_volume, take
 from jaxfit.ops.scores import ncc
@@ -169,7 +170,7 @@ def orbit_tables(rotations: np.ndarray, dtype: np.dtype) -> OrbitTables:
         representatives = rotations[indices[0]].astype(dtype)
         return OrbitTables(orbit_of, image_of if len(indices) > 1 else None, representatives)
 
-    return devices.kept(rotations, ("orbit tables", dtype), make)
+    return kept(rotations, ("orbit tables", dtype), make)
 
 
 def group_poses(poses: GridPoses, orbits: OrbitTables) -> tuple[Groups, EitherArray]:

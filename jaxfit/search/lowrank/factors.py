@@ -32,9 +32,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit import cores
 from jaxfit.ops.arrays import EitherArray, pad_to, round_up
 from jaxfit.ops.sampling import take
-from jaxfit.runtime import devices, threads
+from jaxfit.runtime import devices
 from jaxfit.search.lowrank import harmonics, products
 from jaxfit.search.lowrank.basis import MAX_DEGREE, Bases, Basis, shell_radii
 from jaxfit.search.lowrank.products import FEW_ROTATIONS, Coefficients, Features, clusters_of
@@ -354,7 +355,7 @@ def octant_tables(
     def fill(part: slice) -> None:
         angular[:, part] = harmonics.harmonics(points_xyz[part], max_degree)
 
-    threads.for_slabs(fill, len(points_xyz), len(angular))
+    cores.for_slabs(fill, len(points_xyz), len(angular))
     angular[1:, 0] = 0  # the first point is the centre, which has no direction
     return OctantTables(pad_to(pad_to(radial.astype(np.float32), shell_count), point_count, axis=1), angular)
 

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxfit.ops.scores import inverse_spread
+from jaxfit.runtime import threads
 from jaxfit.search.half_turns import hadamard
 
 POSITIONS = 64  # of a block: the rows of one matrix instruction
@@ -45,7 +46,8 @@ def lowers() -> bool:
     half = partial(jax.ShapeDtypeStruct, dtype=jnp.float16)
     kernel, weights, features = half((4, 128, 8, 64)), half((4, 128, 64)), [half((4, 64, POSITIONS))] * 3
     try:
-        jax.jit(best_clusters).trace(kernel, weights, features).lower(lowering_platforms=("cuda",))
+        with threads.importing:
+            jax.jit(best_clusters).trace(kernel, weights, features).lower(lowering_platforms=("cuda",))
     except Exception:  # a changed interface may raise anything, and plain XLA gives the same result
         return False
     return True

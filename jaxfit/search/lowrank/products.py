@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.errors import InputError
+from jaxfit.keeping import kept
 from jaxfit.ops.arrays import EitherArray
 from jaxfit.ops.scores import inverse_spread
 from jaxfit.ops.so3 import quaternions_from_rotations
@@ -179,7 +180,7 @@ def orbits_of(rotations: np.ndarray) -> Orbits:
     def find() -> Orbits:
         return find_orbits(rotations) if len(rotations) > FEW_ROTATIONS else lone_orbits(len(rotations))
 
-    return devices.kept(rotations, "orbits", find)
+    return kept(rotations, "orbits", find)
 
 
 def clusters_of(rotations: np.ndarray) -> Clusters:

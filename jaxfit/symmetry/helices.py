@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, ndimage
 
-from jaxfit.maps.symmetry import axes
-from jaxfit.maps.symmetry.axes import POLISHED_POINTS, PlacedScrew, refine_screw
-from jaxfit.maps.symmetry.operators import (
+from jaxfit.symmetry import axes
+from jaxfit.symmetry.operators import (
     HIGHEST_ORDER,
     LEAST_RISE,
     Filament,
@@ -20,7 +19,8 @@ from jaxfit.maps.symmetry.operators import (
     turns_about_z,
     upward,
 )
-from jaxfit.maps.symmetry.particle import Agreement, Detail, Particle, Trial, descent, judge
+from jaxfit.symmetry.particle import MOST_POINTS, Agreement, Detail, Particle, Trial, descent, judge
+from jaxfit.symmetry.refining import PlacedScrew, refine_screw
 
 CYLINDERS = 8  # on which the filament is read; each holds an equal share of its volume
 # The rises among which the strongest screw is sought, as shares of the length. They are far from the
@@ -127,9 +127,8 @@ def screw_table(detail: Detail, frame: Frame, points_xyz: np.ndarray) -> ScrewTa
     radii = np.quantile(frame.radii(points_xyz), (np.arange(CYLINDERS) + 0.5) / CYLINDERS)
     rows = heights.min() + step * np.arange(max(4, int(np.ptp(heights) / step)))
     count = fft.next_fast_len(16 + int(2 * np.pi * radii[-1] / step), real=True)
-    rings_xyz = frame.rings_xyz(radii[:, None], rows, count)
-    seen = detail.covers(rings_xyz)
-    values = detail.read(rings_xyz) * seen
+    values, seen = detail.read_rings(frame, radii[:, None], rows, count)
+    values = values.astype(float) * seen
     values -= seen * values.sum(-1, keepdims=True) / np.maximum(seen.sum(-1, keepdims=True), 1)
 
     shape = (fft.next_fast_len(2 * len(rows)), count)  # heights do not wrap round, and angles do
@@ -155,6 +154,7 @@ END_SHARE = 0.15  # of the volume, left out at each end, where a filament is rag
 COARSE_RADII = 1 / 2  # the resolution at which the search starts, in radii of the filament
 AXES_FOLLOWED = 2
 REFINED_POINTS = 1024
+SPARE_POINTS = 4  # times as many are tried as are needed, since some will leave the box
 PARALLEL = np.cos(np.radians(10))
 LEAST_REACH = 1.5  # resolution lengths; any map resembles itself after a shorter shift
 MOST_REPEATS = 4  # of a screw that was refined alone, whose error grows with each
@@ -201,7 +201,7 @@ class HelixSearch:
         screw, steps = table.best_near(stated) if stated else table.generator(far, order)
         # The more steps, the smaller each one's error.
         longest = max(steps, int(table.length / 2 / screw.rise))
-        frame, screw, _ = self._refine(level, frame, screw, _multiples(longest), POLISHED_POINTS, order)
+        frame, screw, _ = self._refine(level, frame, screw, _multiples(longest), MOST_POINTS, order)
         screw = screw._replace(rise=max(screw.rise, LEAST_RISE))
 
         low, high = self._ends(frame)
@@ -266,12 +266,14 @@ class HelixSearch:
     ) -> PlacedScrew:
         """At this level and those up to the quiet one, since noise alone can pull the axis Ångströms away."""
         details = [self.particle.detail(k) for k in range(level, max(level, self.quiet) + 1)]
-        points_xyz = self._staying_xyz(frame, multiples.max() * screw.rise)
+        points_xyz = self._staying_xyz(frame, multiples.max() * screw.rise)[: SPARE_POINTS * count]
         seen = details[-1].covers(frame.repeat(screw, np.append(0, multiples)).move(points_xyz)).all(0)
         points_xyz = points_xyz[seen][:count]
         if len(points_xyz) < axes.SCAN_POINTS:
             return PlacedScrew(frame, screw, 0.0)
-        refined = refine_screw(details, points_xyz, frame, screw, multiples, cyclic_order)
+        # Each multiple is followed by another turn of the cyclic group, which holds the axis of a slow twist.
+        turns = turns_about_z((1 + np.arange(len(multiples))) * 2 * np.pi / cyclic_order)
+        refined = refine_screw(details, points_xyz, frame, screw, multiples, turns)
         # With no helix to hold it, a screw slides towards the identity, which fits any map.
         held = refined.screw.rise > screw.rise / 2 or abs(refined.screw.twist_rad) > WIDE_TWIST_RAD
         return refined if held else PlacedScrew(frame, screw, 0.0)
@@ -282,7 +284,7 @@ class HelixSearch:
     def _staying_xyz(self, frame: Frame, rise: float) -> np.ndarray:
         """The points that are clear of the filament's ends both before and after a rise."""
         heights = frame.heights(self.particle.points_xyz)
-        low, high = np.quantile(heights, [END_SHARE, 1 - END_SHARE])
+        low, high = np.quantile(heights[:MOST_POINTS], [END_SHARE, 1 - END_SHARE])
         return self.particle.points_xyz[(heights >= low) & (heights + rise <= high)]
 
     def _ends(self, frame: Frame) -> tuple[float, float]:

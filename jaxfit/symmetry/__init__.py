@@ -3,7 +3,7 @@
 docs/maps.md has the method and the conventions.
 """
 
-from jaxfit.maps.symmetry.find import find_symmetry
-from jaxfit.maps.symmetry.operators import Symmetry, check_symmetry_name, point_group
+from jaxfit.symmetry.find import find_symmetry
+from jaxfit.symmetry.operators import Symmetry, check_symmetry_name, point_group
 
 __all__ = ["Symmetry", "check_symmetry_name", "find_symmetry", "point_group"]

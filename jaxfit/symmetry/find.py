@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
-from threadpoolctl import threadpool_limits
 
-from jaxfit.maps.symmetry import axes
-from jaxfit.maps.symmetry.axes import POLISHED_POINTS, Placed, refine_rotations, unit
-from jaxfit.maps.symmetry.helices import HelixSearch
-from jaxfit.maps.symmetry.operators import (
+from jaxfit.cores import one_blas_thread
+from jaxfit.maps.target import Target
+from jaxfit.symmetry import axes
+from jaxfit.symmetry.helices import HelixSearch
+from jaxfit.symmetry.operators import (
     Frame,
     Symmetry,
     axes_of,
@@ -19,8 +19,8 @@ from jaxfit.maps.symmetry.operators import (
     stated_screw,
     turns_about_z,
 )
-from jaxfit.maps.symmetry.particle import Agreement, Particle, Trial, descent, judge
-from jaxfit.maps.target import Target
+from jaxfit.symmetry.particle import MOST_POINTS, Agreement, Particle, Trial, descent, judge, unit
+from jaxfit.symmetry.refining import Placed, refine_rotations
 
 MOST_VOXELS = 128**3  # of the finest level, which then has some 30 resolution lengths across the molecule
 SCANNED_ORDERS = (2, 3, 5, 7)  # any other order is a multiple of one, or so high that its axis is round
@@ -171,7 +171,7 @@ class PointGroupSearch:
         turns = turns_about_z(np.arange(0, 2 * np.pi / order, step_rad))
         others = own[own[:, 2, 2] < 1 - 1e-6][:2]
         operators = frame.place((turns[:, None] @ others @ turns[:, None].mT).reshape(-1, 3, 3))
-        correlations = unit(detail.read(operators.move(points_xyz))) @ unit(detail.read(points_xyz))
+        correlations = unit(detail.read_moved(operators, points_xyz).values) @ unit(detail.read(points_xyz))
         correlations = correlations.reshape(len(turns), -1).mean(1)
         return Placed(
             frame._replace(rotation=frame.rotation @ turns[correlations.argmax()]), correlations.max()
@@ -181,7 +181,7 @@ class PointGroupSearch:
         name, frame, group = placed
         if name == "C1":
             return Symmetry(name, *frame.place(group), frame.centre_xyz, frame.axis_xyz, 1.0)
-        points_xyz = self.particle.points_xyz[:POLISHED_POINTS]
+        points_xyz = self.particle.points_xyz[:MOST_POINTS]
         frame = refine_rotations(self.particle.detail(self.quiet), points_xyz, frame, _tested(group)).frame
         correlation = self.agreement(PlacedGroup(name, frame, group), self.middle).correlation
         operators = frame.place(group)
@@ -204,8 +204,7 @@ def find_symmetry(target: Target, name: str) -> Symmetry:
             is then placed where it fits best, and `correlation` says how well.
     """
     check_symmetry_name(name)
-    # The products are all small. SciPy brings a BLAS of its own, which `one_blas_thread` may not know yet.
-    with threadpool_limits(1, "blas"):
+    with one_blas_thread():
         name, particle = name.upper(), Particle(target)
         point_groups = PointGroupSearch(particle)
         if name.startswith("HELICAL"):

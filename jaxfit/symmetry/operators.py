@@ -30,17 +30,14 @@ class Axis(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """Where a symmetry lies: its own point p is at `rotation @ p + centre_xyz`, and its axis is its own z.
-
-    `moved` and `place` also serve many frames at once, whose fields then have leading axes.
-    """
+    """Where a symmetry lies: its own point p is at `rotation @ p + centre_xyz`, and its axis is its own z."""
 
     rotation: np.ndarray  # (3, 3)
     centre_xyz: np.ndarray
 
     @property
     def axis_xyz(self) -> np.ndarray:
-        return self.rotation[..., 2]
+        return self.rotation[:, 2]
 
     def to_own(self, points_xyz: np.ndarray) -> np.ndarray:
         return (points_xyz - self.centre_xyz) @ self.rotation
@@ -51,19 +48,13 @@ class Frame(NamedTuple):
     def radii(self, points_xyz: np.ndarray) -> np.ndarray:
         return np.linalg.norm(self.to_own(points_xyz)[:, :2], axis=1)
 
-    def rings_xyz(self, radii: np.ndarray, heights: np.ndarray, count: int) -> np.ndarray:
-        """`count` points round each ring about the axis; radii and heights (...) give (..., count, 3)."""
-        angles_rad = np.arange(count) * 2 * np.pi / count
-        outward_xyz = np.stack([np.cos(angles_rad), np.sin(angles_rad)], axis=1) @ self.rotation[:, :2].T
-        centres_xyz = self.centre_xyz + heights[..., None] * self.axis_xyz
-        return radii[..., None, None] * outward_xyz + centres_xyz[..., None, :]
-
     def place(self, own_rotations: np.ndarray, rises: np.ndarray | float = 0.0) -> Operators:
         """Rotations (n, 3, 3) about the frame's centre, each followed by a shift along its axis."""
-        rotation, centre_xyz = self.rotation[..., None, :, :], self.centre_xyz[..., None, :]
-        rotations = rotation @ own_rotations @ rotation.mT
-        shifts_xyz = np.asarray(rises)[..., None] * rotation[..., 2]
-        return Operators(rotations, centre_xyz - (rotations @ centre_xyz[..., None])[..., 0] + shifts_xyz)
+        rotations, shifts_xyz = (
+            self.rotation @ own_rotations @ self.rotation.T,
+            np.outer(rises, self.axis_xyz),
+        )
+        return Operators(rotations, self.centre_xyz - rotations @ self.centre_xyz + shifts_xyz)
 
     def repeat(self, screw: Screw, multiples: np.ndarray) -> Operators:
         return self.place(turns_about_z(multiples * screw.twist_rad), multiples * screw.rise)
@@ -71,7 +62,7 @@ class Frame(NamedTuple):
     def moved(self, own_turn_rad: np.ndarray, own_shift: np.ndarray) -> "Frame":
         """Turned by a rotation vector and shifted, both along the frame's own axes."""
         turn = Rotation.from_rotvec(own_turn_rad).as_matrix()
-        return Frame(self.rotation @ turn, self.centre_xyz + own_shift @ self.rotation.T)
+        return Frame(self.rotation @ turn, self.centre_xyz + self.rotation @ own_shift)
 
 
 def frame_along(axis_xyz: np.ndarray, centre_xyz: np.ndarray) -> Frame:

@@ -14,8 +14,8 @@ from experiments import symmetry_detection as maps
 from experiments.symmetry_detection import Helix
 from jaxfit import DensityMap, InputError, read_map, read_model
 from jaxfit.maps.envelope import make_target
-from jaxfit.maps.symmetry import check_symmetry_name, find_symmetry, point_group
 from jaxfit.models.body import Poses
+from jaxfit.symmetry import check_symmetry_name, find_symmetry, point_group
 
 RESOLUTION = 10.0
 ACTIN, ACTIN_RADIUS = Helix(-166.6, 27.5), 16

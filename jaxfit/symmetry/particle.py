@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy import ndimage
 
@@ -12,13 +14,19 @@ from jaxfit import ops
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import bounding_box
 from jaxfit.maps.packing import PackedMap, upload
-from jaxfit.maps.symmetry.operators import Frame, turns_about_z
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Operators
+from jaxfit.ops.arrays import AnyArray, namespace_of, pad_to
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
+from jaxfit.ops.so3 import apply_matrix
+from jaxfit.runtime import devices
+from jaxfit.symmetry.operators import Frame, turns_about_z
 
 POINTS = 2**14  # in the molecule, and round it
+MOST_POINTS = 4096  # that a device moves at a time; as in the last refinement, whose error the user gets
+CHUNK, BLOCK = 512, 128  # of those points, which a refinement and a reading take together
+CPU_BLOCKS, GPU_BLOCKS = 128, 1024  # in one call of the device, which then takes about as long as the call
 SOLVENT_POINTS = (256, 4096)  # the fewest from which noise is measured, and the most
 VOXELS_PER_RESOLUTION = 4  # at which linear interpolation loses little
 LEVEL_RATIO = math.sqrt(2)  # between the resolutions of neighbouring levels
@@ -39,6 +47,17 @@ COMPARED_POINTS = 2048  # a correlation over them is good to about 0.02
 RING_TURNS = turns_about_z(2 * np.pi * (np.arange(9) + np.arange(9) * 0.618 % 1 * 0.8) / 9)
 
 
+class Readings(NamedTuple):
+    values: np.ndarray
+    covered: np.ndarray  # as `Detail.covers` says
+
+
+def unit(values: AnyArray) -> AnyArray:
+    """Of mean 0 and length 1 along the last axis, so that a dot product is a correlation."""
+    xp, centred = namespace_of(values), values - values.mean(-1, keepdims=True)
+    return centred / xp.maximum(xp.linalg.norm(centred, axis=-1, keepdims=True), 1e-15)
+
+
 class Detail(NamedTuple):
     """The Laplacian of the map at one resolution."""
 
@@ -51,15 +70,70 @@ class Detail(NamedTuple):
         """The values at points (..., 3); zero outside the box."""
         return self.on_device.read(points_xyz).astype(float)
 
+    def read_moved(self, operators: Operators, points_xyz: np.ndarray) -> Readings:
+        """At points (n, 3) under each operator, shape (operators, n). The device moves the points itself."""
+        if len(points_xyz) > MOST_POINTS:
+            parts = [self.read_moved(operators, part) for part in np.split(points_xyz, [MOST_POINTS])]
+            return Readings(*map(np.hstack, zip(*parts, strict=True)))
+        moves = np.concatenate([operators.rotations, operators.translations_xyz[..., None]], axis=2)
+        blocks_xyz = pad_to(points_xyz.astype(np.float32), MOST_POINTS).reshape(-1, BLOCK, 3).mT.copy()
+        shape, size = (
+            (len(moves), -(-len(points_xyz) // BLOCK)),
+            GPU_BLOCKS if devices.on_gpu() else CPU_BLOCKS,
+        )
+        count = math.prod(shape)
+        turns, blocks = np.divmod(
+            np.minimum(np.arange(count + -count % size), count - 1).astype(np.int32), shape[1]
+        )
+        batches = zip(
+            moves.astype(np.float32)[turns].reshape(-1, size, 3, 4), blocks.reshape(-1, size), strict=True
+        )
+        read = partial(
+            devices.jitted(_read_blocks), self.on_device, self._covered_xyz.astype(np.float32), blocks_xyz
+        )
+        found = jax.device_get([read(*batch) for batch in batches])
+        joined = (np.concatenate(parts)[:count].reshape(len(moves), -1) for parts in zip(*found, strict=True))
+        return Readings(*(one[:, : len(points_xyz)] for one in joined))
+
+    def read_rings(self, frame: Frame, radii: np.ndarray, heights: np.ndarray, count: int) -> Readings:
+        """At `count` points round each ring about the axis; radii and heights (...) give (..., count)."""
+        firsts_xyz = radii[..., None] * frame.rotation[:, 0] + heights[..., None] * frame.axis_xyz
+        turns = frame.place(turns_about_z(np.arange(count) * 2 * np.pi / count))
+        found = self.read_moved(turns, firsts_xyz.reshape(-1, 3) + frame.centre_xyz)
+        return Readings(*(one.T.reshape(*firsts_xyz.shape[:-1], count) for one in found))
+
     def noise_share(self, points_xyz: np.ndarray) -> float:
         """Of the variance over these points."""
         return self.noise_variance / max(float(self.read(points_xyz).var()), 1e-30)
 
     def covers(self, points_xyz: np.ndarray) -> np.ndarray:
         """Whether points (..., 3) are so far inside the box that the filter did not feel its faces."""
-        margin = self.resolution / 2 / self.density.voxel_size
-        index_zyx, last = self.density.to_index_zyx(points_xyz), np.subtract(self.density.values_zyx.shape, 1)
-        return np.asarray(((index_zyx >= margin) & (index_zyx <= last - margin)).all(-1))
+        return _is_between(np.moveaxis(points_xyz, -1, 0), self._covered_xyz)
+
+    @property
+    def _covered_xyz(self) -> np.ndarray:
+        ends_zyx = np.array([(0, 0, 0), np.subtract(self.density.values_zyx.shape, 1)])
+        return self.density.to_xyz(ends_zyx) + np.array([[1], [-1]]) * self.resolution / 2
+
+
+def _is_between(points_xyz: AnyArray, corners_xyz: AnyArray) -> AnyArray:
+    """For points (3, ...), and a low and a high corner."""
+    x, y, z = (
+        (low <= along) & (along <= high) for along, low, high in zip(points_xyz, *corners_xyz, strict=True)
+    )
+    return x & y & z
+
+
+def _read_blocks(
+    density: PackedMap, covered_xyz: jax.Array, blocks_xyz: jax.Array, moves: jax.Array, blocks: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """For each move (R | t), the readings of the block of points (3, BLOCK) that goes with it."""
+
+    def read(move: jax.Array, block: jax.Array) -> tuple[jax.Array, jax.Array]:
+        points_xyz = apply_matrix(move[:, :3], blocks_xyz[block]) + move[:, 3:]
+        return density.at(points_xyz), _is_between(points_xyz, covered_xyz)
+
+    return jax.vmap(read)(moves, blocks)
 
 
 class Particle:
@@ -126,7 +200,9 @@ class Particle:
     def detail(self, level: int) -> Detail:
         if level not in self._details:
             blurred = self._blur(level)
-            density = replace(blurred, values_zyx=ops.laplacian(blurred.values_zyx, xp=np))
+            values_zyx = ops.laplacian(blurred.values_zyx, xp=np)
+            # The device squares them in single precision, which the map's own scale may not allow.
+            density = replace(blurred, values_zyx=values_zyx / (abs(values_zyx).max() or 1))
             detail = Detail(density, self.resolution(level), 0.0, upload(density))
             detail = detail._replace(noise_variance=self._noise_variance(detail))
             if self.target.mask is not None:
@@ -234,13 +310,18 @@ def _compare(detail: Detail, trial: Trial) -> tuple[float, float, float]:
 
     N is that of the solvent, but at most V - <u v>: noise that was symmetrised with the map is signal.
     """
-    rings_xyz = trial.about.place(RING_TURNS).move(trial.points_xyz[:COMPARED_POINTS])  # (turns, points, 3)
-    both_xyz = np.stack([rings_xyz, trial.operator.move(rings_xyz.reshape(-1, 3)).reshape(rings_xyz.shape)])
-    seen = detail.covers(both_xyz[0]) & detail.covers(both_xyz[1])
+    turns, ((rotation,), (translation_xyz,)) = trial.about.place(RING_TURNS), trial.operator
+    both = Operators(
+        np.concatenate([turns.rotations, rotation @ turns.rotations]),
+        np.concatenate([turns.translations_xyz, turns.translations_xyz @ rotation.T + translation_xyz]),
+    )
+    readings = detail.read_moved(both, trial.points_xyz[:COMPARED_POINTS])
+    values, covered = (one.reshape(2, len(RING_TURNS), -1) for one in readings)
+    seen = covered[0] & covered[1]
     usable = seen[0] & (seen.sum(0) > 1)
     if usable.sum() < max(LEAST_POINTS, len(usable) / 3):
         return 0.0, 1.0, 0.0
-    values, seen = detail.read(both_xyz[:, :, usable]), seen[:, usable]
+    values, seen = values.compress(usable, 2).astype(float), seen.compress(usable, 1)
     here, there = values[:, 0] - (values * seen).sum(1) / seen.sum(0)
     variance = float(here @ here + there @ there) / (2 * len(here))
     if variance == 0:
