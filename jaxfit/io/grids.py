@@ -118,14 +118,12 @@ def _skewness(values: np.ndarray) -> float:
         return 0.0
     # The median of three neighbours, since dead voxels must not decide; nor must a few clumps of them.
     left, middle, right = (rows[..., first : rows.shape[2] - 2 + first : stride] for first in range(3))
-    sample = np.clip(middle, np.minimum(left, right), np.maximum(left, right)).astype(np.float64).ravel()
+    sample = np.clip(middle, np.minimum(left, right), np.maximum(left, right)).ravel()
     if sample.size > 10_000:
-        ends = np.partition(sample, [10, -11])
-        sample = np.clip(sample, ends[10], ends[-11])
-    sample -= sample.mean()
-    squares = sample * sample
-    variance = float(squares.mean())
-    return float((squares * sample).mean()) / variance**1.5 if variance > 0 else 0.0
+        sample = np.clip(sample, np.partition(sample, 10)[10], np.partition(sample, -11)[-11])
+    sample = sample - sample.mean(dtype=np.float64)
+    variance = float(sample @ sample) / sample.size
+    return float((sample * sample) @ sample) / sample.size / variance**1.5 if variance > 0 else 0.0
 
 
 # Resampling

@@ -11,18 +11,18 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from jaxfit.jobs.results import Solution
-from jaxfit.maps.grids import values_at
 from jaxfit.maps.simulation import share_within
 from jaxfit.maps.support import Support
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS
 from jaxfit.models.body import PROTEIN_DENSITY, Body, Poses
+from jaxfit.ops.sampling import PackedVolume, sample
 
 VERDICTS = ("confident", "ambiguous", "unreliable")
 SAME_SITE, SAME_SHAPE = 0.5, 0.95  # overlaps; above the second, poses differ by the body's own symmetry
 SAME_BASIN = 0.25  # RMSD, in radii of gyration
 CLOSE_SECOND = 1.0  # in z
-PAIRS_AT_A_TIME = 256  # of poses; their landmarks then stay in the cache
+PAIRS_AT_A_TIME, POSES_AT_A_TIME = 128, 8  # their landmarks, or their samples of mass, then stay in the cache
 
 Measure = TypeVar("Measure", bound=np.ndarray | float)  # of each pose; or a limit for all
 
@@ -175,30 +175,48 @@ def rank_solutions(
 def overlaps(body: Body, poses: Poses) -> np.ndarray:
     """The share of the body under one pose that lies inside it under another, for all pairs."""
     pairs = np.argwhere(np.triu(_distances(poses.centres_xyz) < 1.5 * body.gyration_radius, 1))
-    placed_xyz, within_itself = poses.place(body.landmarks_xyz), share_within(body, body.landmarks_xyz)
-    shares = np.eye(len(placed_xyz))
+    landmarks_xyz, within_itself = (
+        body.landmarks_xyz.T.astype(np.float32),
+        share_within(body, body.landmarks_xyz),
+    )
+    shares = np.eye(len(poses.scores))
     for start in range(0, len(pairs), PAIRS_AT_A_TIME):
         first, second = pairs[start : start + PAIRS_AT_A_TIME].T
-        relative_xyz = (placed_xyz[second] - poses.centres_xyz[first, None]) @ poses.rotations[first]
-        shares[first, second] = shares[second, first] = share_within(body, relative_xyz) / within_itself
+        turns = poses.rotations[first].mT @ poses.rotations[second]
+        shifts_xyz = (
+            poses.rotations[first].mT @ (poses.centres_xyz[second] - poses.centres_xyz[first])[..., None]
+        )
+        relative_xyz = turns.astype(np.float32) @ landmarks_xyz + shifts_xyz.astype(np.float32)
+        shares[first, second] = shares[second, first] = share_within(body, relative_xyz.mT) / within_itself
     return shares
 
 
 def _distances(points: np.ndarray) -> np.ndarray:
-    """Between all pairs of rows. Row by row, since a thousand poses have a million pairs."""
-    return np.array([np.linalg.norm(points - point, axis=1) for point in points])
+    """Between all pairs of rows."""
+    centred = points - points.mean(0)
+    squares = (centred**2).sum(1)
+    return np.sqrt(np.maximum(squares[:, None] + squares - 2 * centred @ centred.T, 0))
 
 
 def shares_in_density(target: Target, body: Body, poses: Poses) -> np.ndarray:
     """The share of the body's atoms, by mass, at which the map is above its contour level."""
     points_xyz, shares = body.mass_sample
-    return np.array([in_density(target, placed_xyz) @ shares for placed_xyz in poses.place_each(points_xyz)])
+    batches = np.split(
+        np.arange(len(poses.scores)), range(POSES_AT_A_TIME, len(poses.scores), POSES_AT_A_TIME)
+    )
+    return np.concatenate(
+        [in_density(target, poses.take(batch).place(points_xyz)) @ shares for batch in batches]
+    )
 
 
 def in_density(target: Target, points_xyz: np.ndarray) -> np.ndarray:
-    index_zyx = target.density.to_index_zyx(points_xyz)
-    in_map = ((index_zyx >= 0) & (index_zyx <= np.subtract(target.density.values_zyx.shape, 1))).all(1)
-    return in_map & (values_at(target.density, points_xyz) > target.contour)
+    """For points (..., 3), whether the map is above its contour level there."""
+    values_zyx, last_zyx = target.density.values_zyx, np.subtract(target.density.values_zyx.shape, 1)
+    index_zyx = target.density.to_index_zyx(points_xyz).reshape(-1, 3).T.copy()  # by axis, for NumPy's speed
+    in_map = ((index_zyx >= 0) & (index_zyx <= last_zyx[:, None])).all(0)
+    # The outermost voxels stand for the border, so the map need not be copied.
+    values = sample(PackedVolume(values_zyx.ravel(), last_zyx + 1), index_zyx - 1)
+    return (in_map & (values > target.contour)).reshape(points_xyz.shape[:-1])
 
 
 def unsuppressed(conflicts: np.ndarray) -> np.ndarray:

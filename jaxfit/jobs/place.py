@@ -305,12 +305,11 @@ class _Placer:
             self._first_supports[molecule] = found.support.take([0])
 
         least_inside = IN_DENSITY * np.median(self._shares_inside or [0])
-        is_outside = shares_in_density(job.target, part.body, found.poses) < least_inside
         is_hinged = job.bends & found.evidence.reaches(STANDS_OUT)  # bending will mend what is unsupported
         candidates, refused = [], list[Refusal]()
         for index, verdict in enumerate(np.where(is_hinged, "confident", found.evidence.verdicts()).tolist()):
             candidate = Candidate.of(part, found, index, verdict)
-            reason = _doubt(found, index, verdict, is_outside=is_outside[index])
+            reason = _doubt(job, found, index, verdict, least_inside)
             reason = reason or (
                 "" if copies else _unlike_a_copy(found, index, self._first_supports[molecule])
             )
@@ -399,13 +398,16 @@ class _Placer:
         return not objection
 
 
-def _doubt(found: Fit, index: int, verdict: str, *, is_outside: bool) -> str:
+def _doubt(job: Job, found: Fit, index: int, verdict: str, least_inside: float) -> str:
     """What speaks against a pose on its own, if anything does."""
     if verdict == "unreliable":
         return "it fits no better than a wrong model would"
     if found.evidence.leads[index] < LEAST_LEAD:
         return "it has rivals that fit about as well"
-    return "it lies mostly outside density" if is_outside and verdict != "confident" else ""
+    if verdict != "confident":
+        (share,) = shares_in_density(job.target, found.search.body, found.poses.take([index]))
+        return "it lies mostly outside density" if share < least_inside else ""
+    return ""
 
 
 def _unlike_a_copy(found: Fit, index: int, first: Support) -> str:

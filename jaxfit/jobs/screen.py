@@ -34,10 +34,6 @@ from jaxfit.runtime.monitor import Monitor
 from jaxfit.runtime.threads import in_order, task_count
 from jaxfit.settings import Settings
 
-BATCH_THREADS = (
-    2  # on a GPU, so that the host's share of one batch hides behind the device's share of another
-)
-
 Batch = dict[str, Sketch]
 
 
@@ -61,7 +57,7 @@ class Screener:
 
     def first_pass(self, named: Iterable[tuple[str, Sketch]]) -> Iterator[dict[str, Screened]]:
         """Batch by batch, the best pose that a rough search leads to, with its exact score."""
-        yield from in_order(self._passed, batches(named), task_count(BATCH_THREADS))
+        yield from in_order(self._passed, batches(named), task_count())
 
     def full_fits(self, entrants: Iterable[Entrant]) -> Iterator[Screened | str]:
         """In order, each body's full fit. The pose of its first pass is one more candidate."""
@@ -130,6 +126,7 @@ def batches(named: Iterable[tuple[str, Sketch]]) -> Iterator[Batch]:
 
 
 PATIENCE = 12  # full fits in a row that find nothing
+KEPT_POINTS = 2**22  # of the bodies that have had a first pass: a few thousand, in under 200 MB
 OFFER_GROWTH = 1.02  # of the rows from one offer of state to the next, since each offer copies them all
 
 
@@ -140,18 +137,26 @@ class Funnel:
         """`skip(name, reason)` is called for each body that cannot be measured."""
         self._screener, self._skip, self._monitor = screener, skip, monitor
         self.found: dict[str, Screened] = {}
+        self._bodies: dict[str, Body] = {}  # so that they need not be read and split again
         self._favourite: str | None = None  # the most promising after the first pass
 
     def pass_first(self, named: Iterable[tuple[str, Sketch]]) -> None:
         offered = 0
         try:
-            for batch in self._screener.first_pass(named):
+            for batch in self._screener.first_pass(self._keeping_bodies(named)):
                 self.found |= batch
                 if len(self.found) > OFFER_GROWTH * offered:
                     offered = len(self.found)
                     self._screener.offer_state()
         finally:
             self._screener.offer_state()
+
+    def _keeping_bodies(self, named: Iterable[tuple[str, Sketch]]) -> Iterator[tuple[str, Sketch]]:
+        points = 0
+        for name, sketch in named:
+            if (points := points + len(sketch.body.masses)) <= KEPT_POINTS:
+                self._bodies[name] = sketch.body
+            yield name, sketch
 
     def fit_fully(self, named: Iterable[tuple[str, Body]]) -> None:
         for_names, for_bodies = tee(named)
@@ -202,7 +207,7 @@ class Funnel:
         def named() -> Iterator[tuple[str, Body]]:
             for done, name in enumerate(names):
                 self._monitor.advance("fitting the best", done, len(names))
-                yield name, body_of(name)
+                yield name, self._bodies[name] if name in self._bodies else body_of(name)
 
         self.fit_fully(named())
 

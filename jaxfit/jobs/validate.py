@@ -82,11 +82,12 @@ def validate_models(
 
     with threads.beside(measure_atoms) as measured, fft.set_workers(cores.core_count()):
         boxes = model_map.cut_region(target, atoms.positions_xyz)
+        mask = cores.begin(partial(correlations.soft_mask, boxes, atoms.positions_xyz))
         matched = correlations.match_model_map(atoms, boxes)
         ccs = cores.begin(
             partial(residue_ccs, atoms.take(~atoms.is_hydrogen), boxes, matched.values_zyx, count)
         )
-        shells = correlations.masked_shells(boxes, matched.spectrum, atoms.positions_xyz)
+        shells = correlations.masked_shells(boxes, matched.spectrum, mask())
         modelled = difference.scaled_model_map(boxes, matched.spectrum, shells)
         left, modelled = _difference(target, boxes.molecule, modelled)
         unexplained = difference.find_unexplained(target, left, modelled, atoms)

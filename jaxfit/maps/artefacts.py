@@ -24,8 +24,7 @@ OUTSTANDING = 1.5  # times the molecule's peaks
 CLUSTER_VOLUME = 450.0  # Å³ of protein that weigh as much as a cluster of four irons and four sulphurs
 HEAVY_ATOM = 20.0  # times a protein's peaks; what mercury reaches where single atoms are resolved
 PASSES = 8  # each finds one voxel of either sign in a row
-_FACES_ZYX = np.concatenate([np.eye(3, dtype=int), -np.eye(3, dtype=int)])
-_CUBE_ZYX = np.argwhere(np.ones((3, 3, 3))) - 1
+_IS_FACE = abs(np.indices((3, 3, 3)) - 1).sum(0).ravel() == 1  # of a voxel's cube of neighbours
 
 
 def without_hot_voxels(density: DensityMap, resolution: float) -> tuple[DensityMap, np.ndarray]:
@@ -36,7 +35,7 @@ def without_hot_voxels(density: DensityMap, resolution: float) -> tuple[DensityM
         if not len(hot_zyx):
             break
         values = values.copy() if values is density.values_zyx else values
-        values[tuple(hot_zyx.T)] = np.median(_neighbours(values, hot_zyx, _CUBE_ZYX), axis=1)
+        values[tuple(hot_zyx.T)] = np.median(_neighbours(values, hot_zyx), axis=1)
         found.append(hot_zyx)
     mended = density if values is density.values_zyx else replace(density, values_zyx=values)
     return mended, density.to_xyz(np.unique(np.concatenate(found), axis=0))
@@ -50,8 +49,10 @@ def _hot_voxels(values: np.ndarray, voxel_size: float, resolution: float) -> np.
     index_zyx = np.concatenate(cores.each(partial(_row_maxima, values), (1, -1)))
     signed = values[tuple(index_zyx.T)] - background
     heights = abs(signed)
-    beside = np.sort(np.sign(signed)[:, None] * (_neighbours(values, index_zyx, _FACES_ZYX) - background))
-    around = np.sign(signed)[:, None] * (_neighbours(values, index_zyx, _CUBE_ZYX) - background)
+    around = np.sign(signed).astype(values.dtype)[:, None] * (
+        _neighbours(values, index_zyx) - values.dtype.type(background)
+    )
+    beside = np.sort(around[:, _IS_FACE])
     sharp = (beside[:, 2] < SHARP * heights) & ((around > heights[:, None] / 2).sum(1) <= LARGEST_CLUMP)
     if not heights[~sharp].any():
         return index_zyx[:0]  # the map is nothing but points
@@ -80,11 +81,12 @@ def _row_maxima(values: np.ndarray, sign: int) -> np.ndarray:
     return np.stack([z, y, (sign * values[z, y]).argmax(1)], axis=1)
 
 
-def _neighbours(values: np.ndarray, index_zyx: np.ndarray, offsets_zyx: np.ndarray) -> np.ndarray:
-    """Shape (voxels, offsets). The box is mirrored at its faces, so no voxel is its own neighbour."""
-    last = np.subtract(values.shape, 1)
-    near_zyx = np.maximum(last - abs(last - abs(index_zyx + np.arange(-1, 2)[:, None, None])), 0).T.copy()
-    return values[tuple(near.take(steps + 1, 1) for near, steps in zip(near_zyx, offsets_zyx.T, strict=True))]
+def _neighbours(values: np.ndarray, index_zyx: np.ndarray) -> np.ndarray:
+    """The cube round each voxel, shape (voxels, 27). The box is mirrored at its faces."""
+    last = np.subtract(values.shape, 1)[:, None, None]
+    z, y, x = np.maximum(last - abs(last - abs(index_zyx.T[:, None] + np.arange(-1, 2)[:, None])), 0)
+    flat = (z[:, None, None] * values.shape[1] + y[:, None]) * values.shape[2] + x
+    return values.take(flat.reshape(27, -1)).T
 
 
 # Spots

@@ -102,6 +102,7 @@ def with_level_padding(density: DensityMap, bin_size: float) -> DensityMap:
 
 ENVELOPE_LEVEL = 0.35  # from solvent to molecule; low, so that weak domains stay inside
 FALSE_SHARE = 0.1  # of the voxels above the level, that noise may account for
+SPLITS_TRIED = 2**14  # evenly through the ordered values, so that even a small molecule has hundreds
 FRINGE_VOXELS = 6  # two resolution lengths
 WEAKEST = 0.2  # of the molecule's contrast; the peak of the faintest part that gets a level of its own
 PEAK_OVER_MEAN = 1.3  # in a blurred molecule
@@ -127,10 +128,10 @@ def two_levels(values: np.ndarray) -> Levels:
     # A few very bright voxels must not pass for the molecule.
     ordered = np.minimum(ordered, ordered[-1 - min(ordered.size // 1000, 200)])
     sums = np.cumsum(ordered - ordered[0])
-    below = np.arange(1.0, ordered.size)
+    below = np.arange(ordered.size - 1, 0, -1 - ordered.size // SPLITS_TRIED)[::-1]
     above = ordered.size - below
-    low, high = sums[:-1] / below, (sums[-1] - sums[:-1]) / above
-    best = (below * above * (high - low) ** 2).argmax()
+    low, high = sums[below - 1] / below, (sums[-1] - sums[below - 1]) / above
+    best = ((high - low) ** 2 * below * above).argmax()
     return Levels(float(low[best] + ordered[0]), float(high[best] + ordered[0]))
 
 
@@ -176,7 +177,9 @@ def _without_noise_islands(inside: np.ndarray, heights: np.ndarray, level: float
     """Coloured noise makes solid islands, and as many hollows. Keep the islands that outweigh any hollow."""
     if level <= 0 or heights.min() > -level or not inside.any():
         return inside
-    islands, hollows = (ops.blur(np.maximum(sign * heights - level, 0), 1.5, xp=np) for sign in (1, -1))
+    islands, hollows = cores.each(
+        lambda sign: ops.blur(np.maximum(sign * heights - level, 0), 1.5, xp=np), (1, -1)
+    )
     # The dark fringe of a sharpened molecule is no noise, so the bar is kept well below the molecule.
     bar = min(3 * hollows.max(), 0.25 * islands[inside].max())
     return flooded(islands >= bar, inside)
@@ -218,7 +221,7 @@ class _Split(NamedTuple):
     @property
     def solvent(self) -> float:
         values = self.smooth.values_zyx[self.counted]
-        return float(np.median(values[values <= max(self.levels.threshold, values.min())]))
+        return _median(values[values <= max(self.levels.threshold, values.min())])
 
     def inside(self, solvent: float) -> np.ndarray:
         return outline(np.where(self.counted, self.smooth.values_zyx, solvent), self.levels, solvent)

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxfit import cores
 from jaxfit.keeping import kept_property
 from jaxfit.maps.filters import (
     NewAxes,
@@ -27,9 +28,9 @@ from jaxfit.maps.filters import (
     resampled_axes,
     resampling_matrices,
 )
-from jaxfit.maps.grids import corners_of, cropped
+from jaxfit.maps.grids import corners_of, cropped, cut_box
 from jaxfit.maps.packing import USUAL_VOXELS, PackedMap, pack_map
-from jaxfit.ops.arrays import EitherArray, XpArray, namespace_of, pad_to, round_up
+from jaxfit.ops.arrays import EitherArray, XpArray, namespace_of, pad_to, round_up, with_border
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import transform_axes
 from jaxfit.ops.sampling import LARGE_VOXELS, PackedVolume, packed_size, take
@@ -77,12 +78,11 @@ class Source:
 
     @kept_property
     def on_device(self) -> tuple[jax.Array, jax.Array | None]:
-        """The map and the mask, mirrored at their far faces up to a padded shape."""
+        """The map and the mask, with zeros beyond their far faces up to a padded shape."""
 
         def padded(density: DensityMap) -> jax.Array:
             values = density.values_zyx.astype(self.dtype, copy=False)
-            widths = [(0, _padded_side(side) - side) for side in values.shape]
-            return jax.device_put(np.pad(values, widths, mode="symmetric"))
+            return jax.device_put(cut_box(values, np.zeros(3, int), list(map(_padded_side, values.shape))))
 
         return padded(self.density), padded(self.near_mask) if self.near_mask else None
 
@@ -139,7 +139,8 @@ class FilteredMap:
     def power(self) -> tuple[np.ndarray, np.ndarray]:
         """`radial_power` of the map and of its square, as mean squares over the envelope."""
         values, voxels = self.density.values_zyx, self._sample.envelope_voxels
-        return radial_power(values) / voxels, radial_power(values**2) / voxels
+        of_map, of_square = cores.each(radial_power, (values, values**2))
+        return of_map / voxels, of_square / voxels
 
     @kept_property
     def thinned(self) -> tuple[np.ndarray, np.ndarray]:
@@ -198,7 +199,7 @@ class FilteredMap:
         with jax.enable_x64(source.dtype == "float64"):
             steps = self._steps(*source.on_device, shape_zyx)
             count = round_up(max(len(steps.samples), USUAL_SAMPLES), per_octave=1)
-            samples = np.pad(steps.samples, (0, count - len(steps.samples)), constant_values=-1)
+            samples = pad_to(steps.samples + 1, count) - 1
             program = devices.jitted(_filtered_to_length, filter_name=name, length=length)
             flat, corners = program(steps._replace(samples=samples))
         return _Made(PackedVolume(flat, shape_zyx + 2), corners)
@@ -206,7 +207,7 @@ class FilteredMap:
     def _steps(self, values_zyx: XpArray, mask_zyx: XpArray | None, shape_zyx: np.ndarray) -> "_Steps":
         """For the source and its mask, padded or not, and a result of this shape."""
         source, resampling, regridding = self.source, None, None
-        if not (self._axes.is_crop and values_zyx.shape == tuple(shape_zyx)):
+        if not (self._axes.is_crop and isinstance(values_zyx, np.ndarray)):  # padding must be mirrored
             matrices = resampling_matrices(source.density, self._axes, self.sigma)
             resampling = _padded_matrices(matrices, shape_zyx, values_zyx)
         if source.near_mask and mask_zyx is not None:
@@ -261,7 +262,7 @@ def _filtered(steps: _Steps, *, map_filter: Filter | None) -> EitherArray:
     if steps.mask_zyx is not None and steps.regridding is not None:
         values *= transform_axes(steps.mask_zyx, steps.regridding)
     z, y, x = (xp.arange(side) < count for side, count in zip(values.shape, steps.counts_zyx, strict=True))
-    return xp.pad(xp.where(z[:, None, None] & y[:, None] & x, values, 0), 1)
+    return with_border(xp.where(z[:, None, None] & y[:, None] & x, values, 0))
 
 
 def _filtered_to_length(steps: _Steps, *, filter_name: str, length: int) -> tuple[jax.Array, list[jax.Array]]:
@@ -275,8 +276,8 @@ def _padded_matrices(matrices: list[np.ndarray], shape_zyx: np.ndarray, old_zyx:
     """Further rows mirror the result, as the filters do at a true face; further columns are zero."""
     padded = []
     for matrix, rows, columns in zip(matrices, shape_zyx, old_zyx.shape, strict=True):
-        mirrored = np.pad(matrix.astype(old_zyx.dtype), ((0, rows - len(matrix)), (0, 0)), mode="symmetric")
-        padded.append(pad_to(mirrored, columns, axis=1))
+        there_and_back = np.concatenate([matrix, matrix[::-1]], dtype=old_zyx.dtype)
+        padded.append(pad_to(there_and_back.take(range(rows), 0, mode="wrap"), columns, axis=1))
     return padded
 
 

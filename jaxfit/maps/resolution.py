@@ -2,20 +2,21 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.keeping import kept
 from jaxfit.maps.envelope import make_target
-from jaxfit.maps.filters import regrid, resample
+from jaxfit.maps.filters import regrid, regridding_matrices, resample
 from jaxfit.maps.grids import cropped, dilated
 from jaxfit.maps.target import Target
 from jaxfit.ops.arrays import fft_size
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
-from jaxfit.ops.spectra import shell_sums, spectrum
+from jaxfit.ops.filters import SIGMA_PER_RESOLUTION, blurring_matrix, transform_axes
+from jaxfit.ops.spectra import ShellSums, shell_sums, spectrum
 
 # Decades of power that the Gaussian of a simulated map takes away at the frequency 1/R: 1.43.
 GAUSSIAN_DROP = float((2 * np.pi * SIGMA_PER_RESOLUTION) ** 2 / np.log(10))
@@ -92,8 +93,12 @@ class Shells(NamedTuple):
 def compare_shells(a_zyx: np.ndarray, b_zyx: np.ndarray, voxel_size: float) -> Shells:
     """Shells are one Fourier pixel of the box's shortest side wide, so none is empty."""
     shape = [fft_size(size) for size in a_zyx.shape]
-    a, b = (spectrum(values, shape).astype(complex) for values in (a_zyx, b_zyx))
-    counts, *sums = shell_sums(a, b, shape)
+    a, b = cores.each(partial(spectrum, shape_zyx=shape), (a_zyx, b_zyx))
+
+    def of_planes(planes: slice) -> ShellSums:
+        return shell_sums(a[planes].astype(complex), b[planes].astype(complex), shape, planes)
+
+    counts, *sums = np.sum(cores.for_slabs(of_planes, len(a), 4 * a[0].size), axis=0)
     middles = np.arange(len(counts)) / (min(shape) * voxel_size)
     return Shells(middles, counts, *(one * math.prod(shape) / counts for one in sums))
 
@@ -206,7 +211,9 @@ def _blurred(grid: DensityMap, region_zyx: np.ndarray) -> DensityMap:
 
 
 def _softened(region: DensityMap, like: DensityMap) -> np.ndarray:
-    return ops.blur(regrid(region, like), 1.0, xp=np)
+    """On the other grid, and blurred by one of its voxels."""
+    matrices = regridding_matrices(region, like)
+    return transform_axes(region.values_zyx, [blurring_matrix(np, len(one), 1.0) @ one for one in matrices])
 
 
 def _taper(density: DensityMap) -> np.ndarray:

@@ -10,6 +10,7 @@ from jaxfit.keeping import kept
 from jaxfit.models.body import Body
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
+from jaxfit.ops.sampling import pack_volume, sample
 
 LARGEST_GRID = 2**30  # voxels
 
@@ -79,4 +80,12 @@ def solid_of(body: Body) -> DensityMap:
 def share_within(body: Body, points_xyz: np.ndarray) -> np.ndarray:
     """For sets of points (..., m, 3) in the body's frame, the share that lies inside it."""
     solid = solid_of(body)
-    return ops.interpolate(solid.values_zyx, solid.to_index_zyx(points_xyz), xp=np).mean(-1)
+    # By axis and in single precision, which is several times as quick.
+    origin_xyz, by_axis = np.array(solid.origin_xyz, np.float32), np.moveaxis(points_xyz, -1, 0)
+    index_zyx = [
+        (by_axis[axis].astype(np.float32) - origin_xyz[axis]) / np.float32(solid.voxel_size)
+        for axis in (2, 1, 0)
+    ]
+    return sample(kept(solid, "packed", lambda: pack_volume(solid.values_zyx, at_least=0)), index_zyx).mean(
+        -1, dtype=float
+    )

@@ -187,7 +187,7 @@ def reach_of(body: Body, envelope: DensityMap) -> DensityMap:
     That is not the envelope itself, since the centre of a ring lies in solvent. It is where the body,
     averaged over all rotations, overlaps the envelope nearly as well as it does itself.
     """
-    voxel_size = max(envelope.voxel_size, body.gyration_radius / 4)
+    voxel_size = max(envelope.voxel_size, body.gyration_radius / 3)
     coarse = resample(envelope, voxel_size)
     radii = np.linalg.norm(body.landmarks_xyz, axis=1)
     spun_xyz = (_directions(len(radii)) * radii[:, None]).reshape(-1, 3)

@@ -32,6 +32,8 @@ def as_floats(values: ArrayLike | Triple, xp: ModuleType = jnp) -> jax.Array:
     if hasattr(values, "values_zyx"):
         raise InputError("a map was given in place of an array; give its values_zyx")
     array = xp.asarray(values)
+    if array.dtype in (np.float32, np.float64):
+        return array
     return array.astype(jnp.promote_types(array.dtype, jnp.float32), copy=False)
 
 
@@ -58,12 +60,15 @@ def as_shape(shape_zyx: Sequence[int]) -> tuple[int, ...]:
 
 def namespace_of(*values: object) -> ModuleType:
     """`jax.numpy` if any of the values holds a JAX array or is being traced, and otherwise `numpy`."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)) else np
+    leaves = [leaf for leaf in jax.tree.leaves(values) if not isinstance(leaf, np.ndarray | float | int)]
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
 
 
 def sum_by_index(terms: AnyArray, index: EitherArray, count: int) -> AnyArray:
     """For each index below `count`, the sum of the terms that have it. Both arrays are flat."""
     if isinstance(terms, np.ndarray):
+        if terms.dtype == np.float64:
+            return np.bincount(index, terms, count)
         sums = np.zeros(count, terms.dtype)
         np.add.at(sums, index, terms)
         return sums
@@ -90,6 +95,15 @@ def pad_to(array: np.ndarray, size: int, *, axis: int = 0) -> np.ndarray:
     padded = np.zeros((*array.shape[:axis], size, *array.shape[axis + 1 :]), array.dtype)
     padded[tuple(map(slice, array.shape))] = array
     return padded
+
+
+def with_border(values: XpArray, width: int = 1) -> XpArray:
+    """Zeros on all sides. `np.pad` takes longer to read its arguments than to pad a small array."""
+    if not isinstance(values, np.ndarray):
+        return jnp.pad(values, width)
+    bordered = np.zeros([side + 2 * width for side in values.shape], values.dtype)
+    bordered[tuple(slice(width, width + side) for side in values.shape)] = values
+    return bordered
 
 
 def shareable_zeros(size: int, dtype: DTypeLike) -> np.ndarray:

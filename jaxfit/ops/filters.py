@@ -55,12 +55,16 @@ def blur(
     if xp is np and np.less_equal(sigma_voxels, NO_BLUR_VOXELS):
         return volume
     sigma = xp.maximum(sigma_voxels, NO_BLUR_VOXELS).astype(volume.dtype)
-    reach = max(volume.shape)
-    kernel = xp.exp(-0.5 * (xp.arange(-reach, reach + 1) / sigma) ** 2)
+    # The matrix of a shorter axis is a corner of that of the longest.
+    matrix = blurring_matrix(xp, max(volume.shape), sigma)
+    return transform_axes(volume, [matrix[:size, :size] for size in volume.shape])
+
+
+def blurring_matrix(xp: ModuleType, size: int, sigma_voxels: Number) -> XpArray:
+    """What `blur` multiplies an axis by."""
+    kernel = xp.exp(-0.5 * (xp.arange(-size, size + 1) / sigma_voxels) ** 2)
     kernel = xp.where(kernel < 1e-7, 0, kernel)  # subnormal numbers make matrix products crawl
-    kernel = kernel / kernel.sum()
-    matrices = [kernel[xp.arange(size)[:, None] - xp.arange(size) + reach] for size in volume.shape]
-    return transform_axes(volume, matrices)
+    return (kernel / kernel.sum())[np.arange(size)[:, None] - np.arange(size) + size]
 
 
 def laplacian(volume_zyx: Real[ArrayLike, "z y x"], *, xp: ModuleType = jnp) -> Float[XpArray, "z y x"]:
@@ -76,11 +80,14 @@ def laplacian(volume_zyx: Real[ArrayLike, "z y x"], *, xp: ModuleType = jnp) -> 
     if xp is not np:
         # Without the barrier, XLA pads a copy for each slice.
         return _stencil(jax.lax.optimization_barrier(jnp.pad(volume, 1, mode="edge")))
-    result, last = np.empty(volume.shape, volume.dtype), len(volume) - 1
+    result = np.empty(volume.shape, volume.dtype)
 
     def fill(slab: slice) -> None:
-        planes = volume[np.arange(slab.start - 1, slab.stop + 1).clip(0, last)]
-        result[slab] = _stencil(np.pad(planes, ((0, 0), (1, 1), (1, 1)), mode="edge"))
+        bordered = np.empty((slab.stop - slab.start + 2, *np.add(volume.shape[1:], 2)), volume.dtype)
+        bordered[:, 1:-1, 1:-1] = volume[np.arange(slab.start - 1, slab.stop + 1).clip(0, len(volume) - 1)]
+        bordered[:, 0], bordered[:, -1] = bordered[:, 1], bordered[:, -2]
+        bordered[:, :, 0], bordered[:, :, -1] = bordered[:, :, 1], bordered[:, :, -2]
+        result[slab] = _stencil(bordered)
 
     cores.for_slabs(fill, len(volume), volume[0].size)
     return result

@@ -26,11 +26,13 @@ from jaxfit.ops.arrays import (
     require_shape,
     round_up,
     shareable_zeros,
+    with_border,
 )
 from jaxfit.ops.so3 import apply_matrix
 
 LARGE_VOXELS = 2**23  # from which padding to a power of two would waste much memory
 TEXTURE_STEPS = 256  # the weight of a corner has eight bits in a texture unit
+_CORNERS_ZYX = np.indices((2, 2, 2), np.int32).reshape(3, 8).T
 
 
 class PackedVolume(NamedTuple):
@@ -76,7 +78,7 @@ def rotate(volume_zyx: Real[ArrayLike, "z y x"], rotation: Real[ArrayLike, "3 3"
 
 def _bordered(volume_zyx: Array) -> PackedVolume:
     """`pack_volume` for an array that may be traced."""
-    bordered = namespace_of(volume_zyx).pad(volume_zyx, 1)
+    bordered = with_border(volume_zyx)
     return PackedVolume(bordered.ravel(), np.array(bordered.shape, np.int32))
 
 
@@ -100,18 +102,25 @@ def locate(volume: PackedVolume, index_zyx: Indices) -> tuple[jax.Array, list[ja
     depth, rows, columns = volume.shape_zyx
     corner, fractions = xp.zeros((), np.int32), []
     for along, size in zip(index_zyx, (depth, rows, columns), strict=True):
+        size = int(size) if xp is np else size  # or NumPy would go over to double precision
         index = xp.clip(along + 1, 0, size - 1)
         low = xp.minimum(index.astype(np.int32), size - 2)
         corner = corner * size + low
-        fractions.append(index - low)
+        fractions.append(index - low.astype(index.dtype))
     strides = rows * columns, columns, np.int32(1)
     return corner if volume.start is None else corner + volume.start, fractions, strides
 
 
-def sample(volume: PackedVolume, index_zyx: jax.Array) -> jax.Array:
+def sample(volume: PackedVolume, index_zyx: XpArray) -> XpArray:
     """Values at fractional indices (3, ...) of the array that `pack_volume` packed; zero outside it."""
     corner, fractions, strides = locate(volume, index_zyx)
-    fractions = [fraction.astype(volume.flat.dtype) for fraction in fractions]
+    fractions = [fraction.astype(np.finfo(volume.flat.dtype).dtype, copy=False) for fraction in fractions]
+    if namespace_of(volume, index_zyx) is np:  # each of its calls costs time, so all corners go together
+        values = take(volume.flat, np.add.outer(_CORNERS_ZYX @ strides, corner))
+        for fraction in fractions:
+            below, above = values.reshape(2, len(values) // 2, *values.shape[1:])
+            values = below + fraction * (above - below)
+        return values[0]
 
     def blend(start: jax.Array, axis: int) -> jax.Array:
         if axis == 3:
@@ -130,7 +139,7 @@ def sample_with_slopes(volume: PackedVolume, index_zyx: Indices) -> tuple[jax.Ar
     """
     corner, fractions, strides = locate(volume, index_zyx)
     corner, fractions = lax.optimization_barrier((corner, fractions))
-    steps = np.indices((2, 2, 2), np.int32).reshape(3, 8).T @ jnp.stack(strides)
+    steps = _CORNERS_ZYX @ jnp.stack(strides)
     corners = list(lax.optimization_barrier(take(volume.flat, corner + steps[:, None])))
 
     def halve(values: list[jax.Array], fraction: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:

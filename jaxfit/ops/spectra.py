@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Real
 
 from jaxfit import cores
 from jaxfit.errors import InputError
-from jaxfit.ops.arrays import AnyArray, XpArray, as_volume, namespace_of, pad_to, sum_by_index
+from jaxfit.ops.arrays import AnyArray, XpArray, as_volume, namespace_of, sum_by_index
 
 
 def fsc(a_zyx: Real[ArrayLike, "z y x"], b_zyx: Real[ArrayLike, "z y x"]) -> Float[Array, " shells"]:
@@ -43,10 +43,10 @@ class ShellSums(NamedTuple):
     cross: XpArray  # Re A B*
 
 
-def shell_sums(a: AnyArray, b: AnyArray, shape_zyx: Sequence[int]) -> ShellSums:
-    """From the `rfftn` of two volumes of that shape."""
+def shell_sums(a: AnyArray, b: AnyArray, shape_zyx: Sequence[int], planes: slice = slice(None)) -> ShellSums:
+    """From the `rfftn` of two volumes of that shape, or from those planes of it."""
     xp, side = namespace_of(a, b), min(shape_zyx)
-    shells = xp.rint(frequencies(xp, shape_zyx) * side).astype(int).ravel()
+    shells = xp.rint(frequencies(xp, shape_zyx, planes) * side).astype(int).ravel()
     # A real transform stores one of each pair of opposite frequencies, except where x is 0 or Nyquist's.
     copies = xp.where(2 * xp.arange(a.shape[2]) % shape_zyx[2] == 0, 1, 2)
 
@@ -54,7 +54,7 @@ def shell_sums(a: AnyArray, b: AnyArray, shape_zyx: Sequence[int]) -> ShellSums:
         return sum_by_index((terms * copies).ravel(), shells, side + 1)[: side // 2 + 1]
 
     products = ((first * second.conj()).real for first, second in ((a, a), (b, b), (a, b)))
-    return ShellSums(summed(xp.ones(a.shape, int)), *map(summed, products))
+    return ShellSums(summed(xp.ones(a.shape, a.real.dtype)), *map(summed, products))
 
 
 def spectrum(values_zyx: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
@@ -66,7 +66,8 @@ def spectrum(values_zyx: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
     terms = np.zeros((depth, rows, columns // 2 + 1), dtype)
 
     def within_planes(slab: slice) -> None:
-        planes = pad_to(pad_to(values_zyx[slab], rows, axis=1), columns, axis=2)
+        planes = np.zeros((slab.stop - slab.start, rows, columns), values_zyx.dtype)
+        planes[:, : values_zyx.shape[1], : values_zyx.shape[2]] = values_zyx[slab]
         terms[slab] = np.fft.rfft2(planes, norm="ortho")
 
     def across_planes(slab: slice) -> None:
@@ -77,7 +78,7 @@ def spectrum(values_zyx: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
     return terms
 
 
-def frequencies(xp: ModuleType, shape_zyx: Sequence[int]) -> XpArray:
+def frequencies(xp: ModuleType, shape_zyx: Sequence[int], planes: slice = slice(None)) -> XpArray:
     """The frequency of each term of a volume's `rfftn`, in cycles per voxel."""
     z, y, x = xp.fft.fftfreq(shape_zyx[0]), xp.fft.fftfreq(shape_zyx[1]), xp.fft.rfftfreq(shape_zyx[2])
-    return xp.sqrt(z[:, None, None] ** 2 + y[:, None] ** 2 + x**2)
+    return xp.sqrt(z[planes, None, None] ** 2 + y[:, None] ** 2 + x**2)

@@ -129,8 +129,10 @@ def refine_poses(score: Score, density: PackedMap, footprint: Footprint, poses: 
 def refine_library(density: PackedMap, footprints: Sequence[Footprint], poses: Poses, steps: int) -> Poses:
     """`refine_poses` by NCC for up to `BODIES` bodies at once. The poses have a leading axis over them."""
     points = next(size for size in STACKED_POINTS if size >= max(len(one.mask) for one in footprints))
-    stack = stacked([resized(one, points) for one in footprints])
-    stack = jax.tree.map(lambda field: pad_to(field, BODIES), stack)
+    stack = Footprint(*(np.zeros((BODIES, *one.shape), one.dtype) for one in resized(footprints[0], points)))
+    for body, footprint in enumerate(footprints):
+        for of_all, own in zip(stack, footprint, strict=True):
+            of_all[body, ..., : own.shape[-1]] = own
     bodies = np.arange(len(footprints), dtype=np.int32)
     return _refine_groups(PAPER_SCORES["ncc"], density, stack, bodies, poses, steps, BODIES)
 

@@ -32,9 +32,9 @@ GPU_TASKS = 6  # more only wait for the interpreter's lock
 importing = threading.RLock()
 
 
-def task_count(on_gpu: int = GPU_TASKS) -> int:
+def task_count() -> int:
     """How many tasks to run at a time."""
-    return on_gpu if has_tasks() and not is_task() else 1
+    return GPU_TASKS if has_tasks() and not is_task() else 1
 
 
 def has_tasks() -> bool:

@@ -155,9 +155,8 @@ class Crossing(NamedTuple):
     is_limit: bool  # the curve ends above the threshold, and this is its last shell
 
 
-def masked_shells(region: Region, spectrum: np.ndarray, positions_xyz: np.ndarray) -> Shells:
-    """The map (A) and the model's map (B) under a soft mask round the model, as far as both are known."""
-    mask = _soft_mask(region, positions_xyz) * region.seen_zyx
+def masked_shells(region: Region, spectrum: np.ndarray, mask: np.ndarray) -> Shells:
+    """The map (A) and the model's map (B) under the `soft_mask`, as far as both are known."""
     local = region.local
     shells = compare_shells(
         local.values_zyx * mask, fft.irfftn(spectrum, mask.shape) * mask, local.voxel_size
@@ -183,15 +182,15 @@ def first_crossing(curve: FscCurve, threshold: float) -> Crossing:
     return Crossing(1 / np.interp(threshold, correlations[rising], frequencies[rising]), False)
 
 
-def _soft_mask(region: Region, positions_xyz: np.ndarray) -> np.ndarray:
-    """Made on a coarse grid, since it has no detail."""
+def soft_mask(region: Region, positions_xyz: np.ndarray) -> np.ndarray:
+    """Round the model. It is made on a coarse grid, since it has no detail."""
     width = FSC_MASK_WIDTH * region.resolution
     step = max(region.local.voxel_size, width / 3)
     grid = DensityMap(np.ones((region.sides_zyx / step).astype(int) + 2, bool), step, region.local.origin_xyz)
     grid.values_zyx[tuple(np.rint(grid.to_index_zyx(positions_xyz)).astype(int).T)] = False
     near = ndimage.distance_transform_edt(grid.values_zyx, step) <= ATOM_RADIUS + width
     soft = ndimage.gaussian_filter(near.astype(np.float32), width / step, mode="nearest")
-    return regrid(DensityMap(soft, step, grid.origin_xyz), region.local)
+    return regrid(DensityMap(soft, step, grid.origin_xyz), region.local) * region.seen_zyx
 
 
 def q_scores(density: DensityMap, positions_xyz: np.ndarray) -> np.ndarray:

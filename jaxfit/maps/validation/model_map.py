@@ -4,19 +4,21 @@ Only boxes round the molecule and the model are read, so that the cost does not 
 The model's map is its electrostatic potential, held as the Fourier terms of the box round it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import gemmi
 import numpy as np
 from scipy import fft
 
+from jaxfit import cores
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import cut_box
 from jaxfit.maps.target import Target
-from jaxfit.maps.validation.scatterers import Scatterers
-from jaxfit.ops.arrays import fft_size
+from jaxfit.maps.validation.scatterers import Scatterers, known_element
+from jaxfit.ops.arrays import fft_size, sum_by_index
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.spectra import frequencies
 
@@ -26,10 +28,9 @@ MASK_MARGIN = 4.5  # resolutions round the model, in which the soft mask of the 
 ATOM_MARGIN = 3.0  # Å that an atom's own density reaches, on top of one resolution length
 FINEST_SHELL = 1.6  # times the frequency of the stated resolution, so that the FSC is seen to fall
 
-SAMPLES_PER_PERIOD = 2.5  # of the highest frequency, on the grid that the atoms are drawn on
-LEAST_B_PER_STEP = 40.0  # B / step²; the nearest alias of the highest frequency is then under exp(-2)
-TAIL_CUTOFF = 1e-3  # of a typical atom's peak, below which its density is not drawn
-CARBON_FACTOR, CARBON_B = 2.5, 15.0  # Å and Å²: carbon's scattering factor, as a single Gaussian
+SAMPLES_PER_PERIOD = 2.5  # of the highest frequency; the splines' aliases are then 1 % at the resolution
+CURVE_POINTS = 64  # frequencies at which an atom's scattering is tabulated; it is a sum of wide Gaussians
+CURVE_ERROR = 1e-3  # of the atoms' scattering, as a root mean square, that the shared curves may miss
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,32 +101,68 @@ def model_spectrum(atoms: Scatterers, region: Region) -> np.ndarray:
 
         F(s) = Σ occupancy · f(|s|) · exp(−B |s|² / 4) · exp(−2πi s·x)
 
-    with f the electron scattering factor of the element. gemmi draws the atoms on a grid of their own.
-    One number is added to every B factor so that the sharpest atom is just wide enough for that grid, and
-    is divided out of the transform again.
+    with f the electron scattering factor of the element. The atoms' curves over |s| are all mixtures of a
+    few shared ones. For each of those, the atoms are spread with their shares by cubic B-splines and
+    transformed. The splines' own transform, sinc⁴ along each axis, is then divided out.
     """
     shape = region.local.values_zyx.shape
+    total = np.zeros(region.frequencies.shape, np.complex64)
     if not len(atoms.masses):
-        return np.zeros(region.frequencies.shape, np.complex64)
+        return total
     step = 1 / (SAMPLES_PER_PERIOD * region.highest_frequency)
-    calculator = gemmi.DensityCalculatorE()
-    calculator.blur = LEAST_B_PER_STEP * step**2 - atoms.b_factors.min()
-    typical_b = np.median(atoms.b_factors) + calculator.blur + CARBON_B
-    typical_peak = CARBON_FACTOR * atoms.occupancies.mean() * (4 * np.pi / typical_b) ** 1.5
-    calculator.cutoff = TAIL_CUTOFF * typical_peak or 1.0
-    size_grid(calculator.grid, region, [fft_size(int(np.ceil(side / step))) for side in region.sides_zyx])
-    calculator.add_model_density_to_grid(atoms.as_gemmi(region.local.origin_xyz))
-    drawn_zyx = calculator.grid.array.T
-    spectrum = resized_spectrum(fft.rfftn(drawn_zyx), drawn_zyx.shape, shape)
-    within = region.frequencies <= region.highest_frequency
-    return spectrum * (b_factor_gains(-calculator.blur, region.frequencies * within) * within)
+    drawn_zyx = np.array([fft_size(int(np.ceil(side / step))) for side in region.sides_zyx])
+    index_zyx = (region.local.to_index_zyx(atoms.positions_xyz) * drawn_zyx / shape).T
+    voxels, weights = _cubic_splines(index_zyx, drawn_zyx)
+    at = np.linspace(0, region.highest_frequency, CURVE_POINTS)
+    for shares, curve in _shared_curves(atoms, at):
+        drawn = sum_by_index((weights * shares).ravel(), voxels, int(drawn_zyx.prod())).reshape(drawn_zyx)
+        terms = resized_spectrum(fft.rfftn(drawn), drawn.shape, shape)
+
+        def add(planes: slice, terms: np.ndarray = terms, curve: np.ndarray = curve) -> None:
+            total[planes] += terms[planes] * np.interp(region.frequencies[planes], at, curve, right=0)
+
+        cores.for_slabs(add, len(total), total[0].size)
+    z, y, x = (
+        np.sinc(fft.fftfreq(new) * new / old).astype(np.float32) ** 4
+        for new, old in zip(shape, drawn_zyx, strict=True)
+    )
+    voxel_volume = np.prod(region.sides_zyx / drawn_zyx, dtype=np.float32)
+    return total / np.maximum(z[:, None, None] * y[:, None] * x[: shape[2] // 2 + 1], 1e-3) / voxel_volume
+
+
+def _shared_curves(atoms: Scatterers, frequencies: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The principal components of the atoms' scattering: each one's share in every atom, and its curve."""
+    symbols, kinds = np.unique(atoms.elements, return_inverse=True)
+    factors = [
+        [known_element(symbol).c4322.calculate_sf(s**2 / 4) for s in frequencies] for symbol in symbols
+    ]
+    curves = (
+        np.array(factors)[kinds]
+        * atoms.occupancies[:, None]
+        * np.exp(np.outer(atoms.b_factors, -(frequencies**2) / 4))
+    )
+    # Every frequency counts alike, however weak it is, since the FSC compares shell by shell.
+    scales = np.sqrt(np.mean(curves**2, axis=0)) + np.finfo(np.float32).tiny
+    powers, axes = np.linalg.eigh((curves := curves / scales).T @ curves)
+    for axis in axes.T[np.cumsum(powers) > CURVE_ERROR**2 * powers.sum()]:
+        yield (curves @ axis).astype(np.float32), axis * scales
+
+
+def _cubic_splines(index_zyx: np.ndarray, shape_zyx: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For points (3, n) in a periodic box, the flat indices of 64 voxels each, and their weights (64, n)."""
+    nodes_zyx = np.floor(index_zyx).astype(int)[:, None] + np.arange(-1, 3)[:, None]
+    distances = abs(nodes_zyx - index_zyx[:, None]).astype(np.float32)
+    z, y, x = ((2 - distances) ** 3 - 4 * np.maximum(1 - distances, 0) ** 3) / 6
+    k, j, i = nodes_zyx % shape_zyx[:, None, None]
+    voxels = (k[:, None, None] * shape_zyx[1] + j[:, None]) * shape_zyx[2] + i
+    return voxels.ravel(), (z[:, None, None] * y[:, None] * x).reshape(64, -1)
 
 
 def b_factor_gains(b_factor: float, frequencies: np.ndarray) -> np.ndarray:
     return np.exp(np.float32(-b_factor / 4) * frequencies**2)
 
 
-def size_grid(grid: gemmi.FloatGrid | gemmi.Int8Grid, region: Region, shape_zyx: Sequence[int]) -> None:
+def size_grid(grid: gemmi.Int8Grid, region: Region, shape_zyx: Sequence[int]) -> None:
     """Make a grid of zeros that spans the local box."""
     grid.spacegroup = gemmi.SpaceGroup("P 1")
     grid.set_size(*shape_zyx[::-1])
@@ -137,6 +174,9 @@ def resized_spectrum(spectrum: np.ndarray, shape_zyx: Sequence[int], new_zyx: Se
     """The `rfftn` of the same box with another number of samples, but for the terms at Nyquist's limit."""
     half_z, half_y, half_x = np.minimum(shape_zyx, new_zyx) // 2
     resized = np.zeros((new_zyx[0], new_zyx[1], new_zyx[2] // 2 + 1), spectrum.dtype)
-    z, y = np.ix_(np.arange(1 - half_z, half_z), np.arange(1 - half_y, half_y))
-    resized[z, y, :half_x] = spectrum[z, y, :half_x] * np.float32(np.prod(new_zyx) / np.prod(shape_zyx))
+    scale = np.float32(np.prod(new_zyx) / np.prod(shape_zyx))
+    # Along z and y, the positive frequencies come first and the negative ones last.
+    z_parts, y_parts = ([slice(half), *[slice(1 - half, None)] * int(half > 1)] for half in (half_z, half_y))
+    for z, y in product(z_parts, y_parts):
+        np.multiply(spectrum[z, y, :half_x], scale, out=resized[z, y, :half_x])
     return resized

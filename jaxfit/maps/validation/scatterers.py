@@ -56,14 +56,19 @@ class Scatterers(NamedTuple):
         """Nameless atoms, placed relative to an origin."""
         model, atom = gemmi.Model(1), gemmi.Atom()
         residue = model.add_chain(gemmi.Chain("A")).add_residue(gemmi.Residue())
-        rows = np.column_stack([self.positions_xyz - origin_xyz, self.occupancies, self.b_factors])
+        rows = self.positions_xyz - origin_xyz
         for symbol in np.unique(self.elements):
-            element = gemmi.Element(symbol.decode())
-            atom.element = element if element.atomic_number and element.c4322 else gemmi.Element("C")
-            for x, y, z, atom.occ, atom.b_iso in rows[self.elements == symbol].tolist():
+            atom.element = known_element(symbol)
+            for x, y, z in rows[self.elements == symbol].tolist():
                 atom.pos = gemmi.Position(x, y, z)
                 residue.add_atom(atom)
         return model
+
+
+def known_element(symbol: bytes) -> gemmi.Element:
+    """Carbon stands in for an element whose scattering of electrons is not tabulated."""
+    element = gemmi.Element(symbol.decode())
+    return element if element.atomic_number and element.c4322 else gemmi.Element("C")
 
 
 def gather_scatterers(models: Sequence[AtomicModel], labels: ResidueLabels) -> tuple[Scatterers, list[str]]:
