@@ -34,7 +34,7 @@ MOST_READERS = 8  # threads; they wait for the disk and unpack side by side, but
 FEWEST_WORKERS, MOST_WORKERS = 3, 16  # fewer leave no core idle that they could use; more outrun a GPU
 FILES_PER_WORKER = 16  # reading so many predictions takes as long as starting one
 FILES_PER_CALL, CALLS_AHEAD = 2, 6  # of each worker, so that it has work while a batch is on the devices
-KEPT_BYTES = 256 << 20  # of what is unpacked; an archive no larger need not be read again for its best models
+KEPT_POINTS = 2**22  # of bodies that stay in memory: a few thousand, in under 200 MB
 MOST_REMARKS = 10  # a library of predictions would give the same advice a thousand times
 
 Prepared = TypeVar("Prepared")
@@ -60,6 +60,8 @@ class Library:
     monitor: Monitor
     # For each part that has been read, its input and the name of its molecule.
     _source_of: dict[str, tuple[Input, str]] = field(default_factory=dict, init=False)
+    _kept: dict[str, Body] = field(default_factory=dict, init=False)
+    _kept_points: int = field(default=0, init=False)
     skipped: list[tuple[str, str]] = field(default_factory=list, init=False)
     _remarks: dict[str, None] = field(default_factory=dict, init=False)  # each once, in order
 
@@ -89,7 +91,12 @@ class Library:
         return replace(self._read_again(name).model(), name=name)
 
     def body(self, name: str) -> Body:
-        return self._read_again(name).body
+        return self._kept.get(name) or self._read_again(name).body
+
+    def keep(self, name: str, body: Body) -> None:
+        """While there is room, so that it need not be read and split again."""
+        if (points := self._kept_points + len(body.masses)) <= KEPT_POINTS:
+            self._kept[name], self._kept_points = body, points
 
     def proteins(self) -> dict[str, str]:
         """For each part that has been read, a key that the domains and fragments of one protein share."""
@@ -125,8 +132,7 @@ class Library:
             return self._reader.parts(*molecule)[0][name]
 
     def _fetch(self, one: Input, scratch: str) -> _Fetched:
-        is_passing = one.path and self.files.is_packed(one.path) and self.files.unpacked_bytes > KEPT_BYTES
-        folder = Path(mkdtemp(dir=scratch)) if is_passing else None
+        folder = Path(mkdtemp(dir=scratch)) if one.path and self.files.is_packed(one.path) else None
         try:
             return _Fetched(fetch(one, self.files, folder, with_pae=self.domains is not False), folder)
         except InputError as error:
@@ -159,7 +165,7 @@ class Library:
 
 
 class _Fetched(NamedTuple):
-    """A source that any thread or worker can read. One from a large archive is in a folder of its own."""
+    """A source that any thread or worker can read. One from an archive is now in a folder of its own."""
 
     input: Input
     folder: Path | None

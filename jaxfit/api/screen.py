@@ -1,6 +1,6 @@
 """`jaxfit.screen`: a library of models ranked against one map."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import cast
 
@@ -13,6 +13,7 @@ from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
 from jaxfit.io.packed import Files
 from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_voxel_size, explain_failure
+from jaxfit.jobs.first_pass import Sketch
 from jaxfit.jobs.ranking import find_answer, is_match
 from jaxfit.jobs.results import PlacedModel, Ranked, ScreenResult
 from jaxfit.jobs.screen import Funnel, Screener
@@ -24,6 +25,7 @@ from jaxfit.runtime.workers import Workers
 from jaxfit.settings import CHOICES, Settings
 
 WORKER_MODULES = ("jaxfit.api.library", "jaxfit.jobs.first_pass")
+KEPT_BYTES = 256 << 20  # of a tar, unpacked in the temporary folder: a thousand models are then read once
 UNPACKED_LEADERS = 100  # seldom do more get a full fit
 MIRRORED_MODELS = 10  # from the head of the ranking, where its outline puts a model even in the wrong hand
 
@@ -67,7 +69,7 @@ def screen(
     log = RunLog(_monitor, map, models, mask, fixed, half_maps)
     with ExitStack() as opened:
         with log.monitor.stage("read"):
-            files = opened.enter_context(closing(Files()))
+            files = opened.enter_context(closing(Files(KEPT_BYTES)))
             given = models if isinstance(models, list | tuple) else [cast(ModelSource, models)]
             inputs = list_inputs([(source, None) for source in given], files, library=True)
             # The first pass refines its poses, so its scores could not be compared with unrefined ones.
@@ -98,7 +100,7 @@ def _screen(
     if first_pass:
         sketches = library.prepared(screener.sketcher, workers)
         with monitor.stage("first pass"), closing(sketches), closing(workers):
-            funnel.pass_first(sketches)
+            funnel.pass_first(_keeping_bodies(library, sketches))
     with monitor.stage("screen"):
         if first_pass:
             library.unpack(funnel.leaders(UNPACKED_LEADERS + settings.solutions))
@@ -138,6 +140,12 @@ def _screen(
         fixed=fixed,
         **vars(log.finish(library.whole, settings)),
     )
+
+
+def _keeping_bodies(library: Library, sketches: Iterable[tuple[str, Sketch]]) -> Iterator[tuple[str, Sketch]]:
+    for name, sketch in sketches:
+        library.keep(name, sketch.body)
+        yield name, sketch
 
 
 def _diagnose(

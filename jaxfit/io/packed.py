@@ -7,8 +7,8 @@ import tarfile
 import zipfile
 import zlib
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import IO, NamedTuple, cast
@@ -36,31 +36,32 @@ class Files:
     """Files on disk and in archives alike. One in an archive has a path such as jobs.zip/a/model.cif.
 
     One archive is open at a time, so a library may have any number. Use it from one thread.
+    A compressed tar must be read to its end to be listed. Up to `kept_bytes` are unpacked on that way.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, kept_bytes: int = 0) -> None:
         self._members: dict[Path, _Member] = {}
         self._copies: dict[Path, Path] = {}
         self._open: dict[Path, tarfile.TarFile | zipfile.ZipFile] = {}
         self._handles, self._folders = ExitStack(), ExitStack()
-        self._scratch, self.unpacked_bytes = "", 0
+        self._scratch, self._spare_bytes = "", kept_bytes
 
     def members(self, archive: Path) -> list[Path]:
         """Its regular files, but for links, hidden files and what macOS adds."""
-        with self._reading(archive) as opened:
-            entries: list[tuple[str, tarfile.TarInfo | zipfile.ZipInfo, int]]
-            if isinstance(opened, tarfile.TarFile):
-                entries = [(one.name, one, one.size) for one in opened.getmembers() if one.isfile()]
-            else:  # some Windows programs write backslashes
-                entries = [(one.filename.replace("\\", "/"), one, one.file_size) for one in opened.infolist()]
-                entries.sort(key=lambda entry: entry[0])
         found = {}
-        for number, (name, entry, size) in enumerate(entries):
-            parts = [part for part in name.split("/") if part not in ("", ".", "..")]
-            is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in parts)
-            if parts and not (is_hidden or name.endswith("/")):
-                found[archive.joinpath(*parts)] = _Member(archive, entry, size, number)
-        self._members |= found
+        with self._reading(archive) as opened:
+            for number, (name, entry, size) in enumerate(_entries(opened)):
+                parts = [part for part in name.split("/") if part not in ("", ".", "..")]
+                is_hidden = any(part.startswith(".") or part == "__MACOSX" for part in parts)
+                if not parts or is_hidden or name.endswith("/"):
+                    continue
+                path = archive.joinpath(*parts)
+                found[path] = self._members[path] = _Member(archive, entry, size, number)
+                self._copies.pop(path, None)  # a tar may hold a newer version further on
+                if isinstance(opened, tarfile.TarFile) and 0 < size <= self._spare_bytes:
+                    self._spare_bytes -= size
+                    with suppress(InputError):  # which is raised again if the file is asked for
+                        self.on_disk([path])
         return list(found)
 
     def is_packed(self, path: Path) -> bool:
@@ -83,7 +84,6 @@ class Files:
             with self._reading(member.archive) as opened, copy.open("wb") as file:
                 shutil.copyfileobj(_stream(opened, member.entry), file)
             copies[path] = copy
-            self.unpacked_bytes += member.size
         return [copies.get(path, path) for path in paths]
 
     def close(self) -> None:
@@ -117,6 +117,17 @@ class Files:
             raise InputError(f"{name} is encrypted or packed in an unusual way; unpack it first.") from None
         except OSError as error:
             raise InputError(f"{name} cannot be read ({error.strerror or error}).") from None
+
+
+def _entries(
+    opened: tarfile.TarFile | zipfile.ZipFile,
+) -> Iterable[tuple[str, tarfile.TarInfo | zipfile.ZipInfo, int]]:
+    """The name, the entry and the size of each file. Those of a tar come as it is read."""
+    if isinstance(opened, tarfile.TarFile):
+        return ((one.name, one, one.size) for one in opened if one.isfile())
+    # Some Windows programs write backslashes.
+    entries = [(one.filename.replace("\\", "/"), one, one.file_size) for one in opened.infolist()]
+    return sorted(entries, key=lambda entry: entry[0])
 
 
 def _stream(opened: tarfile.TarFile | zipfile.ZipFile, entry: tarfile.TarInfo | zipfile.ZipInfo) -> IO[bytes]:

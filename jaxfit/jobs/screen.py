@@ -126,7 +126,6 @@ def batches(named: Iterable[tuple[str, Sketch]]) -> Iterator[Batch]:
 
 
 PATIENCE = 12  # full fits in a row that find nothing
-KEPT_POINTS = 2**22  # of the bodies that have had a first pass: a few thousand, in under 200 MB
 OFFER_GROWTH = 1.02  # of the rows from one offer of state to the next, since each offer copies them all
 
 
@@ -137,26 +136,18 @@ class Funnel:
         """`skip(name, reason)` is called for each body that cannot be measured."""
         self._screener, self._skip, self._monitor = screener, skip, monitor
         self.found: dict[str, Screened] = {}
-        self._bodies: dict[str, Body] = {}  # so that they need not be read and split again
         self._favourite: str | None = None  # the most promising after the first pass
 
     def pass_first(self, named: Iterable[tuple[str, Sketch]]) -> None:
         offered = 0
         try:
-            for batch in self._screener.first_pass(self._keeping_bodies(named)):
+            for batch in self._screener.first_pass(named):
                 self.found |= batch
                 if len(self.found) > OFFER_GROWTH * offered:
                     offered = len(self.found)
                     self._screener.offer_state()
         finally:
             self._screener.offer_state()
-
-    def _keeping_bodies(self, named: Iterable[tuple[str, Sketch]]) -> Iterator[tuple[str, Sketch]]:
-        points = 0
-        for name, sketch in named:
-            if (points := points + len(sketch.body.masses)) <= KEPT_POINTS:
-                self._bodies[name] = sketch.body
-            yield name, sketch
 
     def fit_fully(self, named: Iterable[tuple[str, Body]]) -> None:
         for_names, for_bodies = tee(named)
@@ -207,7 +198,7 @@ class Funnel:
         def named() -> Iterator[tuple[str, Body]]:
             for done, name in enumerate(names):
                 self._monitor.advance("fitting the best", done, len(names))
-                yield name, self._bodies[name] if name in self._bodies else body_of(name)
+                yield name, body_of(name)
 
         self.fit_fully(named())
 

@@ -179,6 +179,8 @@ def run_search(target: Target, body: Body, plan: Plan, settings: Settings, monit
     if settings.rotation == "texture":
         texture.require_cupy()
     with monitor.stage("prepare"):
+        cores.begin(partial(target.reach, body))
+        _ = target.filtered(plan.resolution, plan.voxel, settings).density  # which every engine reads
         problem = make_problem(target, body, plan.resolution, plan.voxel, settings)
     return search_problem(body, problem, plan.angle, settings, monitor)
 

@@ -126,6 +126,10 @@ class FilteredMap:
             bordered = np.asarray(flat)[: math.prod(shape_zyx.tolist())].reshape(shape_zyx)
         return replace(self.grid, values_zyx=bordered[tuple(slice(1, 1 + count) for count in counts_zyx)])
 
+    def prepare(self) -> object:
+        """Do the host's share of `packed`. It needs only NumPy, so any core may."""
+        return self._sample, self._resampling
+
     def between(self, corners_xyz: np.ndarray) -> "FilteredMap":
         """That of a box of the map alone, scaled in its own part of the envelope. Corners are (2, 3)."""
         return replace(self, source=replace(self.source, density=cropped(self.source.density, corners_xyz)))
@@ -151,6 +155,10 @@ class FilteredMap:
     @kept_property
     def _axes(self) -> NewAxes:
         return resampled_axes(self.source.density, self.voxel_size, self.sigma)
+
+    @kept_property
+    def _resampling(self) -> list[np.ndarray]:
+        return resampling_matrices(self.source.density, self._axes, self.sigma)
 
     @kept_property
     def _sample(self) -> "Sample":
@@ -208,19 +216,21 @@ class FilteredMap:
         """For the source and its mask, padded or not, and a result of this shape."""
         source, resampling, regridding = self.source, None, None
         if not (self._axes.is_crop and isinstance(values_zyx, np.ndarray)):  # padding must be mirrored
-            matrices = resampling_matrices(source.density, self._axes, self.sigma)
-            resampling = _padded_matrices(matrices, shape_zyx, values_zyx)
+            resampling = _padded_matrices(self._resampling, shape_zyx, values_zyx)
         if source.near_mask and mask_zyx is not None:
             regridding = _padded_matrices(
                 regridding_matrices(source.near_mask, self.grid), shape_zyx, mask_zyx
             )
-        sampled_zyx = tuple(self._sample.step * index for index in np.nonzero(self._sample.inside_zyx))
+        z, y, x = (
+            self._sample.step * np.arange(side, dtype=np.int32) for side in self._sample.inside_zyx.shape
+        )
+        flat_zyx = (z[:, None, None] * int(shape_zyx[1]) + y[:, None]) * int(shape_zyx[2]) + x
         return _Steps(
             values_zyx,
             resampling,
             mask_zyx,
             regridding,
-            samples=np.ravel_multi_index(sampled_zyx, tuple(shape_zyx)).astype(np.int32),
+            samples=flat_zyx[self._sample.inside_zyx],
             counts_zyx=self._axes.counts_zyx.astype(np.int32),
             solvent=float(source.solvent),
             voxel_size=float(self.voxel_size),

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from jaxfit import cores
 from jaxfit.errors import InputError
 from jaxfit.keeping import kept, kept_property, made_once
 from jaxfit.maps.artefacts import continue_past_cut
@@ -16,7 +17,7 @@ from jaxfit.maps.filters import regrid, regridding_matrices, resample
 from jaxfit.maps.grids import bounding_box, cut_box
 from jaxfit.maps.packing import PackedMap
 from jaxfit.maps.signal import looks_like_noise, weigh_by_signal
-from jaxfit.maps.simulation import point_density, share_within, typical_density
+from jaxfit.maps.simulation import point_density, share_within, solid_of, typical_density
 from jaxfit.models.body import Body
 from jaxfit.ops.arrays import fft_size
 from jaxfit.ops.density_map import DensityMap
@@ -187,6 +188,7 @@ def reach_of(body: Body, envelope: DensityMap) -> DensityMap:
     That is not the envelope itself, since the centre of a ring lies in solvent. It is where the body,
     averaged over all rotations, overlaps the envelope nearly as well as it does itself.
     """
+    cores.begin(partial(solid_of, body))
     voxel_size = max(envelope.voxel_size, body.gyration_radius / 3)
     coarse = resample(envelope, voxel_size)
     radii = np.linalg.norm(body.landmarks_xyz, axis=1)
@@ -229,6 +231,6 @@ def _convolved(a_zyx: np.ndarray, b_zyx: np.ndarray) -> np.ndarray:
     """The whole convolution of two small arrays."""
     shape = np.add(a_zyx.shape, b_zyx.shape) - 1
     padded = [fft_size(size) for size in shape]
-    product = spectrum(a_zyx, padded) * spectrum(b_zyx, padded)
+    product = np.multiply(*cores.each(partial(spectrum, shape_zyx=padded), (a_zyx, b_zyx)))
     whole = np.fft.irfftn(product, padded, (0, 1, 2), norm="ortho")
     return whole[tuple(map(slice, shape))] * math.sqrt(math.prod(padded))

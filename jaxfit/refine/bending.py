@@ -326,10 +326,12 @@ def _clashes(copies: Sequence[Placement], firsts: np.ndarray) -> Distances:
     is_core = np.concatenate([copy.molecule.is_core & copy.molecule.is_polymer for copy in copies])
     chains = np.concatenate([firsts[n] + copy.molecule.chain_index for n, copy in enumerate(copies)])
     solid = np.flatnonzero(is_seen | is_core)
-    close = solid[KDTree(anchors_xyz[solid]).query_pairs(CLASH_REACH, output_type="ndarray")]
+    close = solid[
+        KDTree(anchors_xyz[solid], balanced_tree=False).query_pairs(CLASH_REACH, output_type="ndarray")
+    ]
     close = close[(close[:, 1] - close[:, 0] > 2) | (chains[close[:, 0]] != chains[close[:, 1]])]
     distances, count = np.linalg.norm(np.subtract(*anchors_xyz[close.T]), axis=1), CLASH_PAIRS * firsts[-1]
-    close = close[np.argsort(distances, kind="stable")[:count]]
+    close = close[np.argpartition(distances, count)[:count]] if len(close) > count else close
     pushing = pad_to(np.where(is_seen[close].all(1), CLASH_STIFFNESS, UNSEEN_CLASH_STIFFNESS), count)
     return Distances(pad_to(close, count).T, np.full(count, ANCHOR_DIAMETER), pushing, np.zeros(count))
 

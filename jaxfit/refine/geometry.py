@@ -108,8 +108,10 @@ def regularise(
     counted = [chosen[copy.molecule.atoms.residue_index] for copy, chosen in zip(copies, kept, strict=True)]
     firsts = starts_of(counted)
     tables = [_atoms_of(copy, counted[owner], owner) for owner, copy in enumerate(copies)]
-    built = KDTree(np.concatenate([table.homes_xyz.T for table in tables]))
-    tables.append(_fixed_atoms(fixed_xyz[built.query(fixed_xyz)[0] < NEAR_FIXED]))
+    if len(fixed_xyz):
+        built = KDTree(np.concatenate([table.homes_xyz.T for table in tables]))
+        fixed_xyz = fixed_xyz[built.query(fixed_xyz)[0] < NEAR_FIXED]
+    tables.append(_fixed_atoms(fixed_xyz))
     atoms = _Atoms(*(np.concatenate(column, axis=-1) for column in zip(*tables, strict=True)))
     restraints = joined(
         [
@@ -153,10 +155,19 @@ def _fixed_atoms(positions_xyz: np.ndarray) -> _Atoms:
 def _contacts(atoms: _Atoms, positions_xyz: np.ndarray) -> Distances:
     """The pairs that are about to clash, and the input's hydrogen bonds that still hold."""
     solid = np.flatnonzero(atoms.is_solid)
-    pairs = solid[KDTree(positions_xyz.T[solid]).query_pairs(CLOSEST_ANCHORS + SKIN, output_type="ndarray")].T
+    anchors = solid[atoms.is_anchor[solid]]
+
+    def within(chosen: np.ndarray, length: float) -> np.ndarray:
+        tree = KDTree(positions_xyz.T[chosen], balanced_tree=False)
+        return chosen[tree.query_pairs(length + SKIN, output_type="ndarray").T]
+
+    pairs, of_anchors = within(solid, LONGEST_HYDROGEN_BOND), within(anchors, CLOSEST_ANCHORS)
+    is_apart = np.not_equal(*atoms.residues[pairs]) | np.not_equal(*atoms.owners[pairs])
+    pairs = np.hstack([pairs.compress(is_apart & ~np.logical_and(*atoms.is_anchor[pairs]), 1), of_anchors])
     apart = np.where(np.equal(*atoms.owners[pairs]), abs(np.subtract(*atoms.residues[pairs])), np.inf)
-    pairs, apart = pairs[:, apart > 0], apart[apart > 0]
-    before, now = (np.sqrt(square(x[:, pairs[0]] - x[:, pairs[1]])) for x in (atoms.input_xyz, positions_xyz))
+    before, now = (
+        np.sqrt(square(x.take(pairs[0], 1) - x.take(pairs[1], 1))) for x in (atoms.input_xyz, positions_xyz)
+    )
     before = np.where(apart < np.inf, before, np.inf)
 
     are_anchors, are_polar = atoms.is_anchor[pairs].all(0), atoms.is_polar[pairs].all(0)

@@ -103,7 +103,7 @@ def _kind_of(leaf: Any) -> Hashable:
     """All that an executable demands of an argument."""
     kind = jax.typeof(leaf)
     place = leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
-    return kind.shape, kind.dtype, kind.weak_type, place
+    return kind.shape, kind.dtype.name, kind.weak_type, place  # equal types may print differently
 
 
 @cache

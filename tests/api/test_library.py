@@ -85,7 +85,6 @@ def test_an_archive_gives_each_model_once_and_leaves_no_files(name, mode, tmp_pa
     files |= {"../broken.pdb": b"<html>", "README": b"text"}
     (tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
-    monkeypatch.setattr("jaxfit.api.library.KEPT_BYTES", -1)  # as if it were huge
     library = library_of(write_tar(tmp_path / name, files, mode), archives)
     assert list(dict(library.bodies())) == ["AF-P0-F1-model_v4.pdb.gz", "AF-P1-F1-model_v4.cif.gz"]
     again = library.model("AF-P1-F1-model_v4.cif.gz")
@@ -95,28 +94,34 @@ def test_an_archive_gives_each_model_once_and_leaves_no_files(name, mode, tmp_pa
     assert not list((tmp_path / "scratch").iterdir())
 
 
-@pytest.mark.parametrize("kept_bytes", [-1, 1 << 20])
-def test_the_leaders_of_an_archive_are_not_read_from_it_one_by_one(
-    kept_bytes, tmp_path, archives, monkeypatch
+@pytest.mark.parametrize(("kept_bytes", "rewinds"), [(0, 2), (1 << 20, 0)])
+def test_a_tar_is_read_once_if_it_is_small_and_never_once_for_each_leader(
+    kept_bytes, rewinds, tmp_path, monkeypatch
 ):
-    files = {f"{seed}.pdb": text_of(planted.model(seed), tmp_path / "m.pdb") for seed in range(3)}
-    monkeypatch.setattr("jaxfit.api.library.KEPT_BYTES", kept_bytes)
-    library = library_of(write_tar(tmp_path / "all.tar.gz", files, "w:gz"), archives)
-    bodies = dict(library.bodies())
-    library.unpack(["2.pdb", "0.pdb"])
-    unpacked = archives.unpacked_bytes
-    for name in ("2.pdb", "0.pdb"):
-        np.testing.assert_array_equal(library.body(name).points_xyz, bodies[name].points_xyz)
-    assert archives.unpacked_bytes == unpacked
-    assert (unpacked == sum(map(len, files.values()))) == (kept_bytes > 0)
+    texts = {f"{seed}.pdb": text_of(planted.model(seed), tmp_path / "m.pdb") for seed in range(3)}
+    path, starts, seek = write_tar(tmp_path / "all.tar.gz", texts, "w:gz"), [], gzip.GzipFile.seek
+
+    def counting(stream, offset, whence=0):
+        starts.extend([offset] * (0 < offset < seek(stream, 0, 1)))  # back to a member
+        return seek(stream, offset, whence)
+
+    monkeypatch.setattr(gzip.GzipFile, "seek", counting)
+    with closing(Files(kept_bytes)) as files:
+        library = library_of(path, files)
+        bodies = dict(library.bodies())
+        library.unpack(["2.pdb", "1.pdb", "0.pdb"])
+        for name in ("2.pdb", "1.pdb", "0.pdb"):
+            np.testing.assert_array_equal(library.body(name).points_xyz, bodies[name].points_xyz)
+    assert len(starts) == rewinds
 
 
 @pytest.mark.parametrize(("name", "mode"), [("part.tar", "w"), ("part.tgz", "w:gz")])
-def test_half_an_archive_is_refused(name, mode, tmp_path, archives):
+@pytest.mark.parametrize("kept_bytes", [0, 1 << 20])
+def test_half_an_archive_is_refused(name, mode, kept_bytes, tmp_path):
     path = write_tar(tmp_path / name, {"a.pdb": text_of(planted.model(), tmp_path / "a.pdb")}, mode)
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.raises(jaxfit.InputError, match="cut short"):
-        listed(path, archives)
+    with closing(Files(kept_bytes)) as files, pytest.raises(jaxfit.InputError, match="cut short"):
+        listed(path, files)
 
 
 def test_only_a_large_library_of_files_on_many_cores_gets_workers(tmp_path, archives, monkeypatch):

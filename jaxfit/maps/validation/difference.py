@@ -7,6 +7,7 @@ import numpy as np
 from scipy import fft, ndimage
 from scipy.spatial import KDTree
 
+from jaxfit.cores import each
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import bounding_box, cut_box
 from jaxfit.maps.resolution import Shells
@@ -138,8 +139,9 @@ def find_unexplained(
     real = (peaks > PEAK_SIGMAS) & (masses > PROTEIN_DENSITY * (SMALLEST_SIDE * solid) ** 3)
     heaviest = [label for label in np.argsort(-masses) if label and real[label]][:MOST_BLOBS]
 
-    blobs, tree = [], KDTree(atoms.positions_xyz)
-    for label in heaviest:
+    tree = KDTree(atoms.positions_xyz, balanced_tree=False)
+
+    def blob(label: int) -> Blob:
         core = cores == label
         voxels_xyz = grid.to_xyz(np.argwhere(core))
         centre_xyz = np.average(voxels_xyz, axis=0, weights=left[core])
@@ -147,8 +149,9 @@ def find_unexplained(
         residue, gap = int(atoms.residues[closest[gaps.argmin()]]), float(gaps.min())
         mask = _mask_round(replace(grid, values_zyx=core), solid)
         volume = core.sum() * step**3
-        blobs.append(Blob(masses[label], volume, centre_xyz, peaks[label], residue, gap, mask))
-    return Unexplained(explained, tuple(blobs))
+        return Blob(masses[label], volume, centre_xyz, peaks[label], residue, gap, mask)
+
+    return Unexplained(explained, tuple(each(blob, heaviest)))
 
 
 def _noise(values: np.ndarray) -> float:

@@ -20,7 +20,7 @@ from jaxfit.maps.target import Target
 from jaxfit.maps.validation.scatterers import Scatterers, known_element
 from jaxfit.ops.arrays import fft_size, sum_by_index
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.ops.spectra import frequencies
+from jaxfit.ops.spectra import frequencies, spectrum
 
 SMALL_VOXELS = 128**3  # up to which cutting or coarsening a map saves no time worth having
 VOXELS_PER_RESOLUTION = 4  # of a coarsened map; it still holds twice the frequency that is asked for
@@ -30,6 +30,7 @@ FINEST_SHELL = 1.6  # times the frequency of the stated resolution, so that the 
 
 SAMPLES_PER_PERIOD = 2.5  # of the highest frequency; the splines' aliases are then 1 % at the resolution
 CURVE_POINTS = 64  # frequencies at which an atom's scattering is tabulated; it is a sum of wide Gaussians
+DRAWN_VOXELS = 2**25  # of all the grids that are drawn on at a time; each voxel takes about 20 bytes
 CURVE_ERROR = 1e-3  # of the atoms' scattering, as a root mean square, that the shared curves may miss
 
 
@@ -114,14 +115,23 @@ def model_spectrum(atoms: Scatterers, region: Region) -> np.ndarray:
     index_zyx = (region.local.to_index_zyx(atoms.positions_xyz) * drawn_zyx / shape).T
     voxels, weights = _cubic_splines(index_zyx, drawn_zyx)
     at = np.linspace(0, region.highest_frequency, CURVE_POINTS)
-    for shares, curve in _shared_curves(atoms, at):
+
+    def of_component(component: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        shares, curve = component
         drawn = sum_by_index((weights * shares).ravel(), voxels, int(drawn_zyx.prod())).reshape(drawn_zyx)
-        terms = resized_spectrum(fft.rfftn(drawn), drawn.shape, shape)
+        terms = resized_spectrum(spectrum(drawn, drawn.shape), drawn.shape, shape)
 
-        def add(planes: slice, terms: np.ndarray = terms, curve: np.ndarray = curve) -> None:
-            total[planes] += terms[planes] * np.interp(region.frequencies[planes], at, curve, right=0)
+        def scale(planes: slice) -> None:
+            terms[planes] *= np.interp(region.frequencies[planes], at, curve, right=0).astype(np.float32)
 
-        cores.for_slabs(add, len(total), total[0].size)
+        cores.for_slabs(scale, len(terms), terms[0].size)
+        return terms
+
+    components = list(_shared_curves(atoms, at))
+    at_once = max(1, DRAWN_VOXELS // int(drawn_zyx.prod()))
+    for first in range(0, len(components), at_once):
+        total += sum(cores.each(of_component, components[first : first + at_once]))
+    total *= np.float32(np.sqrt(drawn_zyx.prod()))  # `spectrum` has the norm "ortho"
     z, y, x = (
         np.sinc(fft.fftfreq(new) * new / old).astype(np.float32) ** 4
         for new, old in zip(shape, drawn_zyx, strict=True)
@@ -170,13 +180,13 @@ def size_grid(grid: gemmi.Int8Grid, region: Region, shape_zyx: Sequence[int]) ->
     grid.set_unit_cell(gemmi.UnitCell(side_x, side_y, side_z, 90, 90, 90))
 
 
-def resized_spectrum(spectrum: np.ndarray, shape_zyx: Sequence[int], new_zyx: Sequence[int]) -> np.ndarray:
+def resized_spectrum(terms: np.ndarray, shape_zyx: Sequence[int], new_zyx: Sequence[int]) -> np.ndarray:
     """The `rfftn` of the same box with another number of samples, but for the terms at Nyquist's limit."""
     half_z, half_y, half_x = np.minimum(shape_zyx, new_zyx) // 2
-    resized = np.zeros((new_zyx[0], new_zyx[1], new_zyx[2] // 2 + 1), spectrum.dtype)
+    resized = np.zeros((new_zyx[0], new_zyx[1], new_zyx[2] // 2 + 1), terms.dtype)
     scale = np.float32(np.prod(new_zyx) / np.prod(shape_zyx))
     # Along z and y, the positive frequencies come first and the negative ones last.
     z_parts, y_parts = ([slice(half), *[slice(1 - half, None)] * int(half > 1)] for half in (half_z, half_y))
     for z, y in product(z_parts, y_parts):
-        np.multiply(spectrum[z, y, :half_x], scale, out=resized[z, y, :half_x])
+        np.multiply(terms[z, y, :half_x], scale, out=resized[z, y, :half_x])
     return resized
