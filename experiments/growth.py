@@ -2,7 +2,7 @@
 
     python -m experiments.growth -o growth.csv
 
-The chains are synthetic. One of 500 or 5,000 residues is a row of domains, and is split into them. Ten or
+The chains are synthetic. One of 500 or 5,000 residues is a block of domains, and is split into them. Ten or
 a hundred of 120 residues lie side by side in a simulated map at 8 Å, and `jaxfit assemble` places them.
 Each command runs twice, and the second run counts.
 """
@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,29 +23,37 @@ from scipy.spatial.transform import Rotation
 import jaxfit
 from experiments.benchmarking import Table, timed
 from jaxfit.maps.simulation import simulate_density
+from jaxfit.models.domains import split_chain
 from jaxfit.models.model import write_model
 from jaxfit.models.molecule import make_molecule
 from jaxfit.models.reading import model_from_structure
-from jaxfit.studies.synthetic import synthetic_chain, synthetic_domains
+from jaxfit.studies.synthetic import synthetic_chain
 
-DOMAIN_RESIDUES = 117  # and eight of a linker
+DOMAIN_RESIDUES = 125
 RESOLUTION, VOXEL, NOISE = 8.0, 2.0, 0.05  # Å, Å, and a share of the highest density
 SPACING = 38.0  # Å between the chains, which then touch
 
 
+def lattice_xyz(count: int) -> np.ndarray:
+    """The first points of a cubic lattice."""
+    return SPACING * np.array(list(np.ndindex(*[int(np.ceil(count ** (1 / 3)))] * 3))[:count])
+
+
 def splitting(residues: int) -> dict[str, float]:
-    model = model_from_structure(synthetic_domains([DOMAIN_RESIDUES] * (residues // (DOMAIN_RESIDUES + 8))))
-    molecule = make_molecule(model)
-    seconds, tree = timed(lambda: replace(molecule).tree, 7)
+    count, anchors_xyz = residues // DOMAIN_RESIDUES, []
+    for seed, place_xyz in enumerate(lattice_xyz(count)):
+        domain = make_molecule(model_from_structure(synthetic_chain(DOMAIN_RESIDUES, seed=seed)))
+        anchors_xyz.append(domain.anchors_xyz + place_xyz)
+    seconds, tree = timed(partial(split_chain, np.arange(residues), np.concatenate(anchors_xyz), None), 7)
     return {"seconds": seconds, "found": len(tree.leaves)}
 
 
 def assembling(count: int) -> dict[str, float]:
-    rng, side = np.random.default_rng(0), int(np.ceil(count ** (1 / 3)))
+    rng = np.random.default_rng(0)
     models = [model_from_structure(synthetic_chain(seed=seed)) for seed in range(count)]
     placed_xyz = [
-        Rotation.random(rng=rng).apply(model.positions_xyz) + SPACING * np.array(place)
-        for model, place in zip(models, np.ndindex(side, side, side), strict=False)
+        Rotation.random(rng=rng).apply(model.positions_xyz) + place_xyz
+        for model, place_xyz in zip(models, lattice_xyz(count), strict=True)
     ]
     masses = np.concatenate([model.masses for model in models])
     density = simulate_density(np.concatenate(placed_xyz), masses, RESOLUTION, VOXEL)

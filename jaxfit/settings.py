@@ -96,6 +96,12 @@ class Settings:
         return self.score in CHOICES["score"] and not self.core_weighted
 
     @property
+    def allows_glances(self) -> bool:
+        """Whether they leave the search open, so that a rough one may stand in for it."""
+        is_usual = (self.engine, self.rotation, self.precision) == ("auto", "trilinear", "single")
+        return is_usual and self.normalised and not self.dense
+
+    @property
     def dense(self) -> bool:
         """Whether the search's own grid was asked for, rather than being a step towards refinement."""
         return self.angle is not None or self.voxel is not None or self.refine == "none"

@@ -1,6 +1,13 @@
+import threading
+import time
+import weakref
+
+import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from jaxfit import cores
+from jaxfit.keeping import kept, made_once
 
 
 def test_results_keep_their_order_even_where_the_work_itself_asks_for_all_cores():
@@ -17,3 +24,46 @@ def test_slabs_cover_the_axis_once():
     assert cores.for_slabs(lambda slab: (slab.start, slab.stop), 9, cores.SLAB_VOXELS // 2) == [
         (0, 2), (2, 4), (4, 6), (6, 8), (8, 9)
     ]  # fmt: skip
+
+
+def test_work_that_no_thread_has_begun_is_done_by_whoever_waits_for_it():
+    free = threading.Event()
+    busy = [cores.begin(free.wait) for _ in range(cores.MOST_THREADS)]
+    try:
+        assert cores.begin(threading.current_thread)() is threading.current_thread()
+        assert cores.each(abs, [-1, -2]) == [1, 2]
+    finally:
+        free.set()
+    assert all(result() for result in busy)
+
+
+def test_blas_gets_its_threads_back_when_the_last_block_ends_in_whatever_order():
+    def threads():
+        return {one["num_threads"] for one in cores._blas().info() if one["user_api"] == "blas"}
+
+    with threadpool_limits(2, "blas"):
+        first, second = cores.one_blas_thread(), cores.one_blas_thread()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert threads() == {1}
+        second.__exit__(None, None, None)
+        assert threads() == {2}
+
+
+def test_what_threads_ask_for_together_is_made_once_and_goes_with_its_owner():
+    owner, made = np.zeros(1), []
+
+    def make():
+        time.sleep(0.02)
+        made.append(weakref.ref(result := np.ones(1)))
+        return result
+
+    assert len(set(cores.each(lambda _: id(kept(owner, "key", make)), range(8)))) == len(made) == 1
+    owner = None
+    assert made[0]() is None
+
+
+def test_a_failure_is_not_kept():
+    made = {}
+    with pytest.raises(ZeroDivisionError):
+        made_once(made, "key", lambda: 1 / 0)
+    assert made_once(made, "key", lambda: 2) == 2

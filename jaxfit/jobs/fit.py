@@ -44,7 +44,8 @@ from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS, Template
 from jaxfit.models.body import Body, Poses, join_poses
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.refine.poses import FINEST, SCORE_ONLY, Ladder, Stage
+from jaxfit.ops.so3 import angle_for_count
+from jaxfit.refine.poses import FINEST, SCORE_ONLY, Ladder, Stage, ladder
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.search import engines
 from jaxfit.settings import Settings
@@ -166,12 +167,21 @@ def fit_other_hand(mirrored: Target, body: Body, settings: Settings, monitor: Mo
     return look_closer(first, settings, monitor, QUICK.less(first.cost))
 
 
-def glance(
+def quick_fit(
     target: Target, body: Body, settings: Settings, monitor: Monitor, seeds: Poses | None = None
 ) -> Fit:
     """A fit by the longest steps, at an eighth of the usual cost. It says whether a body deserves more."""
     plan = make_plan(target, body, settings, steps=LONGER_STEPS[-1])
     return _fit_with(target, body, plan, replace(settings, candidates=2 * FINALISTS), monitor, seeds)
+
+
+def glance(target: Target, search: Search, settings: Settings, monitor: Monitor) -> Fit:
+    """The fit that one of the `rough_searches` leads to. It misses some poses, but none that stand out."""
+    filtered = search.problem.filtered
+    levels = tuple(ladder(filtered.resolution, target.resolution))
+    plan = Plan(filtered.resolution, filtered.voxel_size, angle_for_count(len(search.rotations)), levels)
+    _begin_preparing(target, search.body, plan, settings)
+    return _refined(target, plan, search, replace(settings, candidates=2 * FINALISTS), monitor)
 
 
 def look_closer(first: Fit, settings: Settings, monitor: Monitor, budget: Budget) -> Fit:
@@ -214,12 +224,17 @@ def _settle(first: Fit, settings: Settings, monitor: Monitor) -> Fit:
 def _fit_with(
     target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor, seeds: Poses | None = None
 ) -> Fit:
-    if settings.refine != "none":  # what refining and judging need of the body is made during the search
-        Ladder(target, body, plan.levels, settings).begin(ROUGH, FINE)
-        cores.begin(partial(probe_of, body, target.resolution))
+    _begin_preparing(target, body, plan, settings)
     with jax.enable_x64(settings.precision == "double"):
         search = run_search(target, body, plan, settings, monitor)
     return _refined(target, plan, search, settings, monitor, seeds)
+
+
+def _begin_preparing(target: Target, body: Body, plan: Plan, settings: Settings) -> None:
+    """Let other cores make what refining and judging will need of the body."""
+    if settings.refine != "none":
+        Ladder(target, body, plan.levels, settings).begin(ROUGH, FINE)
+        cores.begin(partial(probe_of, body, target.resolution))
 
 
 def _refined(
@@ -269,8 +284,8 @@ def _with_copies(target: Target, body: Body, poses: Poses, settings: Settings, m
         alike = _SiteLadder(target, body, plan.levels[:1], settings, site).descend(candidates, ROUGH)
         best = alike.scores.max()
         alike = alike.take(np.flatnonzero(best - alike.scores <= UNLIKE * abs(best)))
-        ladder = Ladder(target, body, plan.levels, settings)
-        both = join_poses(poses, ladder.descend(ladder.descend(alike, ROUGH, FINEST), FINE, FINEST))
+        descend = Ladder(target, body, plan.levels, settings).descend
+        both = join_poses(poses, descend(descend(alike, ROUGH, FINEST), FINE, FINEST))
     return distinct(body, both, SAME_POSE * min(target.resolution, body.gyration_radius), len(both.scores))
 
 
@@ -300,15 +315,14 @@ def _as_at_site(template: Template, filtered: DensityMap, site: Poses) -> Templa
 def score_in_place(target: Target, whole: Target, body: Body, settings: Settings) -> PoseScore:
     """Score a body where it lies. It moves to the nearest maximum unless `settings.refine` is "none"."""
     moves = settings.refine != "none"
-    ladder = Ladder(
-        target, body, make_plan(target, body, settings).levels if moves else [target.resolution], settings
-    )
+    levels = make_plan(target, body, settings).levels if moves else [target.resolution]
+    descend = Ladder(target, body, levels, settings).descend
     with jax.enable_x64(settings.precision == "double"):
-        start = end = ladder.descend(body.input_pose(), SCORE_ONLY, FINEST)
+        start = end = descend(body.input_pose(), SCORE_ONLY, FINEST)
         if moves:
             # Through blurred maps a pose is drawn in from afar; but a good start should not be given up.
-            drawn_in = ladder.descend(start, LOCAL, slice(-1))
-            end = ladder.descend(join_poses(start, drawn_in), LOCAL, FINEST).best_first().take([0])
+            drawn_in = descend(start, LOCAL, slice(-1))
+            end = descend(join_poses(start, drawn_in), LOCAL, FINEST).best_first().take([0])
     (rotation,), (translation_xyz,) = body.input_transforms(end)
     moved = np.linalg.norm(body.pose_coordinates(end) - body.pose_coordinates(start))
     share = shares_in_density(whole, body, end)[0]

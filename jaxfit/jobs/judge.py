@@ -75,7 +75,14 @@ AMBIGUOUS = (
     Evidence(
         LEAST_Z, leads=1, relative_leads=ANY, significances=ABOVE_CHANCE, shares_of_best=ANY, supported=0.3
     ),
-    Evidence(LEAST_Z, leads=ANY, relative_leads=ANY, significances=1.75, shares_of_best=ANY, supported=ANY),
+    Evidence(
+        LEAST_Z,
+        leads=ANY,
+        relative_leads=ANY,
+        significances=1.75,
+        shares_of_best=ANY,
+        supported=ANY,
+    ),
 )
 # The best wrong pose of a search reaches a Fisher's z of about this + that × ln(samples), on the same set.
 CHANCE_OFFSET, CHANCE_SLOPE = 1.8, 0.72

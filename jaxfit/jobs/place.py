@@ -4,8 +4,8 @@ The work goes in *passes*. In each, every molecule that still lacks copies is se
 that is left, and its confident fits are placed. The passes go from cheap to dear, and each kind is repeated
 for as long as it places anything:
 
-1. coarse searches for whole molecules, and then for their chains and domains; a slow one is first tried
-   with longer steps;
+1. coarse searches for whole molecules, and then for their chains and domains; a glance comes first, and
+   suffices for a part that stands out clearly;
 2. the same without the map's symmetry;
 3. finer searches;
 4. the best of the fits that are still in doubt.
@@ -23,12 +23,12 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxfit.jobs.diagnosis import Diagnosis, explain_failure
-from jaxfit.jobs.fit import Fit, fit_body, glance, look_closer
+from jaxfit.jobs.fit import Fit, fit_body, glance, look_closer, quick_fit
 from jaxfit.jobs.hinges import Hinges, untied_where_broken
 from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, shares_in_density
 from jaxfit.jobs.results import Solution
-from jaxfit.jobs.search import NO_BUDGET, PATIENT, USUAL, is_slow
+from jaxfit.jobs.search import NO_BUDGET, PATIENT, USUAL, Search, rough_searches
 from jaxfit.jobs.selection import (
     CLASH,
     Candidate,
@@ -54,6 +54,7 @@ from jaxfit.runtime import threads
 LEAST_ROOM_IF_OPEN, LEAST_ROOM_IF_COUNTED = 0.35, 0.1
 MOST_AT_ONCE = 64  # copies of an open molecule that one search looks for; further passes add more
 LIKE_MASS = 0.5  # of the heaviest part of a wave; a lighter one waits until those are out of its way
+CLEAR_AT_A_GLANCE = 10.0  # a z-score; twice what is usually asked, since a glance misses some rival poses
 LEAST_LEAD = 1.0  # a pose with an equal beside it is a guess, and a guess is not placed
 IN_DENSITY = 0.5  # of the share inside density that the bodies placed so far have
 SAME_PART = 0.5  # of a further copy's supported residues, which the first copy must have supported too
@@ -114,12 +115,12 @@ def place_molecules(job: Job) -> Placing:
 def _is_hopeless(job: Job) -> bool:
     """The envelope of noise is half its box, and every pass would search all of that in vain.
 
-    But a search can find a molecule that is too faint to show by itself, so the heaviest get a glance.
+    But a search can find a molecule that is too faint to show by itself, so the heaviest get a quick one.
     """
     if not job.whole.looks_like_noise:
         return False
     bodies = filter(job.target.room.holds, (parts_of(molecule)[0].body for molecule in job.heaviest))
-    return not any(glance(job.target, body, job.settings, job.monitor).is_believable for body in bodies)
+    return not any(quick_fit(job.target, body, job.settings, job.monitor).is_believable for body in bodies)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,6 +130,7 @@ class _Remainder:
     job: Job
     placements: list[Placement]
     fits: dict[tuple[Domain, Effort], Fit] = field(default_factory=dict)
+    rough: dict[Domain, Search] = field(default_factory=dict)
 
     @kept_property
     def target(self) -> Target:
@@ -142,12 +144,21 @@ class _Remainder:
     def obstacles(self) -> list[Obstacle]:
         return obstacles(self.job, self.placements)
 
+    def search_roughly(self, parts: Sequence[Part]) -> None:
+        """All at once, for the glances. The user's own choice of a search stands."""
+        settings, new = self.job.settings, [part for part in parts if part.domain not in self.rough]
+        if new and settings.allows_glances:
+            target = self.target
+            with self.job.monitor.stage("search"):
+                searches = rough_searches(target, [part.body for part in new], settings)
+            self.rough.update(zip((part.domain for part in new), searches, strict=True))
+
     def fit(self, part: Part, copies: int | None, effort: Effort) -> Fit:
         if (part.domain, effort) not in self.fits:
             expected = copies or min(int(molecule_mass(self.target) / part.mass), MOST_AT_ONCE)
             settings, monitor = replace(self.job.settings, solutions=max(10, expected + 4)), self.job.monitor
             if effort == "glance":
-                found = glance(self.target, part.body, settings, monitor)
+                found = glance(self.target, self.rough[part.domain], settings, monitor)
             elif effort == "coarse":
                 found = fit_body(self.target, part.body, settings, monitor, budget=NO_BUDGET)
             else:
@@ -236,6 +247,7 @@ class _Placer:
         """One pass. Says whether it placed any."""
         before, self._doubtful = len(self.placements), []
         for wave in self._waves(parts):
+            self.remainder.search_roughly([part for part in wave if not self._is_finer.get(part.molecule)])
             found = threads.side_by_side(partial(self._search, symmetric=symmetric), wave)
             candidates = [one for own in found for one in own]
             confident = [one for one in candidates if one.finding.verdict == "confident"]
@@ -284,15 +296,16 @@ class _Placer:
         }
 
     def _search(self, part: Part, *, symmetric: bool) -> list[Candidate]:
-        """Most parts stand out at a glance, which is worth trying if the coarse search would take long."""
+        """Most parts stand out at a glance, which costs a tenth of the coarse search."""
         molecule, copies, remainder = part.molecule, self._at_once(part), self.remainder
         if self._is_finer.get(molecule):
             candidates = self._candidates(part, remainder.fit(part, copies, "finer"), symmetric=symmetric)
             self._is_finer[molecule] = bool(candidates)
             return candidates
-        if is_slow(remainder.target, part.body, self.job.settings):
+        if part.domain in remainder.rough:
             found = remainder.fit(part, copies, "glance")
-            candidates = self._candidates(part, found, symmetric=symmetric) if found.is_settled else []
+            is_clear = found.is_settled and found.evidence.z_scores[0] > CLEAR_AT_A_GLANCE
+            candidates = self._candidates(part, found, symmetric=symmetric) if is_clear else []
             if any(one.finding.verdict == "confident" for one in candidates):
                 return candidates
         return self._candidates(part, remainder.fit(part, copies, "coarse"), symmetric=symmetric)

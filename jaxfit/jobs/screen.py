@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.jobs.first_pass import FirstPass, Sketch
-from jaxfit.jobs.fit import Fit, fit_body, glance
+from jaxfit.jobs.fit import Fit, fit_body, quick_fit
 from jaxfit.jobs.ranking import (
     MOST_SITES,
     SavedRows,
@@ -42,7 +42,7 @@ class Entrant(NamedTuple):
 
     body: Body
     first: Screened | None  # what the first pass found, if there was one
-    is_favourite: bool  # of that pass; it gets all the searches of `fit`, whatever a glance would say
+    is_favourite: bool  # of that pass; it gets all the searches of `fit`, whatever a quick fit would say
 
 
 class Screener:
@@ -94,16 +94,16 @@ class Screener:
         return found
 
     def _fit(self, body: Body, first: Screened | None, is_favourite: bool) -> Fit:
-        """Most survivors of the first pass are wrong, and a glance shows that.
+        """Most survivors of the first pass are wrong, and a quick fit shows that.
 
-        A glance misses some rival poses, so a fit that might be believed is made again in earnest.
+        That misses some rival poses, so a fit that might be believed is made again in earnest.
         """
         if first is None:
             return fit_body(self.target, body, self.settings)
         seed = body.pose_of(first.solution.rotation, first.solution.translation_xyz)
         if is_favourite:
             return fit_body(self.target, body, self.settings, budget=USUAL, seeds=seed)
-        if not (fit := glance(self.target, body, self.settings, Monitor(), seed)).is_believable:
+        if not (fit := quick_fit(self.target, body, self.settings, Monitor(), seed)).is_believable:
             return fit
         return fit_body(self.target, body, self.settings, budget=QUICK, seeds=seed)
 

@@ -1,5 +1,6 @@
 """One search of one body: how fine it is, what it may cost, and the refinement of the poses that it finds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxfit import cores, ops
 from jaxfit.errors import InputError
+from jaxfit.keeping import kept
 from jaxfit.maps.simulation import LARGEST_GRID
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS, make_template
@@ -15,9 +17,8 @@ from jaxfit.models.body import Body, Poses, join_poses, spread_by_weight
 from jaxfit.ops.arrays import round_up
 from jaxfit.ops.so3 import angle_for_count
 from jaxfit.refine.poses import FINEST, SCORE_ONLY, Ladder, Stage, ladder
-from jaxfit.runtime import devices
 from jaxfit.runtime.monitor import Monitor
-from jaxfit.search import engines, texture
+from jaxfit.search import engines, rough, texture
 from jaxfit.search.peaks import keep_apart, watershed_peaks
 from jaxfit.search.problem import BestRotations, Problem
 from jaxfit.settings import Settings
@@ -124,20 +125,10 @@ class Budget:
         return Budget(self.operations - cost)
 
 
-OPERATIONS_PER_SECOND = {"cpu": 2e11, "gpu": 5e13}  # about; of two cores, and of one H200
-SLOW_SECONDS = 0.4  # of a search; it then takes longer than refining and judging its poses
-
 NO_BUDGET = Budget(0.0)
 QUICK = Budget(3e11)  # for a body that is probably wrong: in the other hand, or among a library's survivors
 USUAL = Budget(1.5e12)  # for a single fit, and for a body that may or may not be in the map
 PATIENT = Budget(4e12)  # for a body that the user has counted, and so knows to be there
-
-
-def is_slow(target: Target, body: Body, settings: Settings) -> bool:
-    """Whether longer steps would save much of a fit's time. A dense search has the user's steps."""
-    rate = OPERATIONS_PER_SECOND["gpu" if devices.on_gpu() else "cpu"]
-    cost = cost_of(make_plan(target, body, settings), target, body, settings)
-    return not settings.dense and cost > SLOW_SECONDS * rate
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +188,25 @@ def search_problem(
         )
 
 
+def rough_searches(target: Target, bodies: Sequence[Body], settings: Settings) -> list[Search]:
+    """By the search of a screen's first pass, which takes all bodies of about one size together."""
+    resolutions, found = [rough.resolution_for(target.resolution, body) for body in bodies], {}
+    for resolution in dict.fromkeys(resolutions):
+        own = [body for body, its in zip(bodies, resolutions, strict=True) if its == resolution]
+        voxel = resolution / rough.TEMPLATE_VOXELS_PER_RESOLUTION
+        templates = [make_template(body, resolution, voxel, settings) for body in own]
+        lattice = kept(
+            target, (resolution, settings.scorer), partial(rough.make_lattice, target, resolution, settings)
+        )
+        allowed_zyx = np.zeros(lattice.filtered.grid.values_zyx.shape, bool)
+        allowed_zyx[tuple(lattice.positions_zyx)] = True
+        winners = rough.best_rotations(lattice, np.stack(list(map(rough.template_cubes, templates))))
+        for body, template, best in zip(own, templates, winners, strict=True):
+            problem = Problem(lattice.filtered, template, allowed_zyx)
+            found[body] = Search(body, problem, rough.rotations(), "rough", best)
+    return [found[body] for body in bodies]
+
+
 def refine_candidates(
     target: Target,
     search: Search,
@@ -227,9 +237,9 @@ def refine_candidates(
             refined.take(slice(BACKGROUND_POSES)), distinct(body, refined.take(own), rmsd, keep)
         )
 
-    rough = ladder.descend(join_poses(background, poses), ROUGH, carry=survivors)
-    poses = ladder.descend(rough.take(own), FINE, FINEST)
-    background = ladder.descend(rough.take(slice(BACKGROUND_POSES)), SCORE_ONLY, FINEST)
+    roughly = ladder.descend(join_poses(background, poses), ROUGH, carry=survivors)
+    poses = ladder.descend(roughly.take(own), FINE, FINEST)
+    background = ladder.descend(roughly.take(slice(BACKGROUND_POSES)), SCORE_ONLY, FINEST)
     monitor.advance("refining", last + 2, last + 2)
     rmsd = SAME_POSE * min(target.resolution, body.gyration_radius)
     return distinct(body, poses, rmsd, finalists), background.scores

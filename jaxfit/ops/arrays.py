@@ -106,6 +106,12 @@ def with_border(values: XpArray, width: int = 1) -> XpArray:
     return bordered
 
 
+def with_places(scores: jax.Array, places: EitherArray, count: int) -> jax.Array:
+    """Single-precision scores whose lowest bits are their places among `count`, a power of two."""
+    bits = jax.lax.bitcast_convert_type(scores.astype(jnp.float32), jnp.int32) & -count
+    return jax.lax.bitcast_convert_type(bits | places, jnp.float32)
+
+
 def shareable_zeros(size: int, dtype: DTypeLike) -> np.ndarray:
     """A flat array that a CPU device can use where it lies, without a copy."""
     length = size * np.dtype(dtype).itemsize

@@ -19,7 +19,7 @@ is a matrix product, of positions p by points u and of points by rotations. Thre
 - The two sums under the mask, which give the map's local variance, use only a few smooth volumes.
 """
 
-from functools import cache
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -32,13 +32,13 @@ from jaxfit.maps.packing import USUAL_VOXELS
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import Template
 from jaxfit.models.body import Body, Poses
-from jaxfit.ops.arrays import EitherArray, pad_to, round_up
+from jaxfit.ops.arrays import EitherArray, pad_to, round_up, with_border, with_places
 from jaxfit.ops.sampling import PackedVolume, rotate_cubes, take
 from jaxfit.ops.scores import kernel_and_weights
 from jaxfit.ops.so3 import uniform_rotations
 from jaxfit.runtime import devices, sharding
 from jaxfit.search.half_turns import SIGNS_XYZ, hadamard
-from jaxfit.search.problem import ball_offsets
+from jaxfit.search.problem import BestRotations, ball_offsets
 from jaxfit.settings import Settings
 
 RESOLUTION_PER_RADIUS = 0.55  # of gyration; the ball then reaches the surface of a globule
@@ -81,7 +81,8 @@ class _MapSide(NamedTuple):
 class Lattice(NamedTuple):
     """One map, made ready for all the bodies to which `resolution_for` gives one resolution."""
 
-    positions_xyz: np.ndarray
+    filtered: FilteredMap
+    positions_zyx: np.ndarray  # (3, positions), in the order of the grid
     on_devices: _MapSide
 
 
@@ -99,7 +100,7 @@ def resolution_for(map_resolution: float, body: Body) -> float:
 def make_lattice(target: Target, resolution: float, settings: Settings) -> Lattice:
     filtered = target.filtered(resolution, resolution / VOXELS_PER_RESOLUTION, settings)
     positions_zyx = _positions(target, filtered)
-    bordered = np.pad(filtered.density.values_zyx, BALL_VOXELS)
+    bordered = with_border(filtered.density.values_zyx, BALL_VOXELS)
     strides = np.array(bordered.strides) // bordered.itemsize
     chunk = GPU_CHUNK if devices.on_gpu() else CPU_CHUNK
     count = positions_zyx.shape[1]
@@ -113,7 +114,7 @@ def make_lattice(target: Target, resolution: float, settings: Settings) -> Latti
         ball=_ball(),
         rotations=_rotations()[0].astype(np.float32),
     )
-    return Lattice(filtered.grid.to_xyz(positions_zyx.T), devices.replicate(side))
+    return Lattice(filtered, positions_zyx, devices.replicate(side))
 
 
 def template_cubes(template: Template) -> np.ndarray:
@@ -126,14 +127,28 @@ def template_cubes(template: Template) -> np.ndarray:
 
 def best_poses(lattice: Lattice, cubes: np.ndarray, count: int) -> Poses:
     """For a stack of `template_cubes`, the best positions with their best rotations: (templates, count)."""
-    scores, turns, places = sharding.map_items(
-        _search_batch,
-        lattice.on_devices,
-        cubes,
-        batch_size=GPU_BATCH if devices.on_gpu() else 1,
-        count=min(count, len(lattice.positions_xyz)),
-    )
-    return Poses(_rotations().reshape(-1, 3, 3)[turns], lattice.positions_xyz[places], scores)
+    packed, places = _search(lattice, cubes, min(count, lattice.positions_zyx.shape[1]))
+    scores, turns = _unpacked(packed)
+    return Poses(rotations()[turns], lattice.filtered.grid.to_xyz(lattice.positions_zyx.T[places]), scores)
+
+
+def best_rotations(lattice: Lattice, cubes: np.ndarray) -> list[BestRotations]:
+    """For each of a stack of `template_cubes`, the best of the `rotations` at every position."""
+    (packed,) = _search(lattice, cubes, None)
+    return [_unpacked(own[: lattice.positions_zyx.shape[1]]) for own in packed]
+
+
+def rotations() -> np.ndarray:
+    return _rotations().reshape(-1, 3, 3)
+
+
+def _search(lattice: Lattice, cubes: np.ndarray, count: int | None) -> list[np.ndarray]:
+    batch_size = GPU_BATCH if devices.on_gpu() else 1
+    return sharding.map_items(_search_batch, lattice.on_devices, cubes, batch_size=batch_size, count=count)
+
+
+def _unpacked(packed: np.ndarray) -> BestRotations:
+    return BestRotations(packed, packed.view(np.int32) % ROTATIONS)
 
 
 def _on_lattice(index_zyx: np.ndarray) -> np.ndarray:
@@ -172,12 +187,14 @@ def _rotations() -> np.ndarray:
     return SIGNS_XYZ[:, None, :, None] * everywhere[least]
 
 
-def _search_batch(side: _MapSide, cubes: jax.Array, *, count: int) -> tuple[jax.Array, ...]:
-    """On one device: for each template the scores, rotations and positions of its best poses."""
-    return jax.vmap(lambda own: _search_one(side, own, count))(cubes)
+def _search_batch(side: _MapSide, cubes: jax.Array, *, count: int | None) -> list[jax.Array]:
+    """On one device: each template's scores at all positions; or its best `count`, and their positions."""
+    packed = jax.vmap(partial(_search_one, side))(cubes)
+    return list(jax.lax.top_k(packed, count)) if count else [packed]
 
 
-def _search_one(side: _MapSide, cubes: jax.Array, count: int) -> tuple[jax.Array, ...]:
+def _search_one(side: _MapSide, cubes: jax.Array) -> jax.Array:
+    """An argmax is far slower than a maximum, so each score carries its rotation in its lowest bits."""
     offsets_zyx, volumes, smooth = map(jnp.asarray, side.ball)
     packed = [PackedVolume(jnp.pad(cube, 1).ravel(), np.array(cube.shape, np.int32) + 2) for cube in cubes]
     template, mask = rotate_cubes(packed, side.rotations, offsets_zyx * np.float32(TEMPLATE_VOXELS_PER_VOXEL))
@@ -198,15 +215,13 @@ def _search_one(side: _MapSide, cubes: jax.Array, count: int) -> tuple[jax.Array
         return [product * spread for product, spread in zip(products, spreads, strict=True)]
 
     def add_chunk(chunk: jax.Array, best: jax.Array) -> jax.Array:
-        a, b, c, d = scores_at(side.flat_positions[chunk])
-        return best.at[chunk].set(jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d)).max(1))
+        turns = np.arange(ROTATIONS, dtype=np.int32).reshape(4, -1)
+        images = map(with_places, scores_at(side.flat_positions[chunk]), turns, [ROTATIONS] * 4)
+        return best.at[chunk].set(reduce(jnp.maximum, images).max(1))
 
-    # An argmax is far slower than a maximum, so only the best positions learn their rotations.
     shape = side.flat_positions.shape
     best = jax.lax.fori_loop(
         0, -(-side.position_count // shape[1]), add_chunk, jnp.zeros(shape, kernel.dtype)
     )
     searched = jnp.arange(best.size) < side.position_count
-    scores, places = jax.lax.top_k(jnp.where(searched, best.ravel(), -jnp.inf), count)
-    turns = jnp.concatenate(scores_at(side.flat_positions.ravel()[places]), axis=1).argmax(1)
-    return scores, turns, places
+    return jnp.where(searched, best.ravel(), -jnp.inf)

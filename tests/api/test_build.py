@@ -308,20 +308,31 @@ def test_a_molecule_that_only_a_search_can_see_is_built(monkeypatch):
     assert error(atoms, single()) < RIGHT
 
 
-def test_a_slow_search_gives_way_to_a_glance_that_finds_the_same(monkeypatch):
-    positions, search = [], engines.search
+@pytest.mark.parametrize(("settings", "searches"), [({}, 0), ({"engine": "lowrank"}, 1)])
+def test_a_glance_suffices_for_a_clear_fit_unless_the_user_chose_the_search(settings, searches, monkeypatch):
+    made, search = [], engines.search
+    monkeypatch.setattr(engines, "search", lambda *words: made.append(words) or search(*words))
+    (body,) = jaxfit.assemble(density(single()), [model(elsewhere(single()))], RESOLUTION, **settings).bodies
+    assert abs(body.solution.move(body.model.positions_xyz) - single()["xyz"]).max() < RIGHT
+    assert len(made) == searches
 
-    def counting(engine, problem, *words):
-        positions.append(problem.position_count)
-        return search(engine, problem, *words)
 
-    monkeypatch.setattr(engines, "search", counting)
-    for slow_seconds in (np.inf, 0):
-        monkeypatch.setattr("jaxfit.jobs.search.SLOW_SECONDS", slow_seconds)
-        (body,) = jaxfit.assemble(density(single()), [model(elsewhere(single()))], RESOLUTION).bodies
-        assert abs(body.solution.move(body.model.positions_xyz) - single()["xyz"]).max() < RIGHT
-    usual, glanced = positions
-    assert glanced < usual / 2
+def test_tasks_side_by_side_build_what_they_build_in_turn(monkeypatch):
+    halves, positions = np.array_split(single(), 2), []
+    for has_tasks in (False, True):
+        monkeypatch.setattr("jaxfit.runtime.threads.has_tasks", lambda has_tasks=has_tasks: has_tasks)
+        result = jaxfit.build(density(single()), [model(elsewhere(half)) for half in halves], RESOLUTION)
+        positions.append([copy.model.positions_xyz for copy in result.copies])
+    np.testing.assert_array_equal(*positions)
+    assert abs(positions[0][1] - halves[1]["xyz"]).mean() < RIGHT
+
+
+def test_symmetry_is_not_looked_for_if_each_model_is_wanted_once(monkeypatch):
+    asked = []
+    monkeypatch.setattr("jaxfit.api.build.usable_symmetry", lambda _, name: asked.append(name) or (None, ()))
+    for copies, symmetry in ((1, "auto"), ("auto", "auto"), (1, "C2")):
+        jaxfit.assemble(density(single()), [(model(single()), copies)], RESOLUTION, symmetry=symmetry)
+    assert asked == [None, "auto", "C2"]
 
 
 def test_a_right_model_is_not_harmed_in_place():

@@ -13,6 +13,7 @@ from scipy import ndimage
 
 import jaxfit
 from jaxfit import ops, refine
+from jaxfit.ops.spectra import spectrum
 
 rng = np.random.default_rng(0)
 
@@ -174,3 +175,20 @@ def test_simulate_gives_ops_density_also_where_atoms_leave_the_box():
     )
     assert simulated.max() > 0.5
     np.testing.assert_allclose(traced, simulated, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(130, 100, 97), (5, 200, 3)])
+def test_numpy_gives_the_same_in_slabs_and_bands(shape):
+    volume = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    calls = [
+        (ops.blur, 1.3),
+        (ops.laplacian,),
+        (ops.resample, (40, 110, 30)),
+        (ops.resample, (140, 120, 100)),
+    ]
+    for function, *words in calls:
+        np.testing.assert_allclose(function(volume, *words, xp=np), function(volume, *words), atol=2e-4)
+    padded = np.add(shape, 2).tolist()
+    np.testing.assert_allclose(
+        spectrum(volume, padded), np.fft.rfftn(volume, padded, (0, 1, 2), "ortho"), atol=1e-5
+    )

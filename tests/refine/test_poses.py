@@ -8,8 +8,9 @@ from scipy.spatial.transform import Rotation
 from jaxfit.jobs.first_pass import distinct_of_each
 from jaxfit.jobs.search import distinct
 from jaxfit.maps.envelope import make_target
+from jaxfit.maps.template import make_footprint, make_template
 from jaxfit.models.body import Poses, body_of_atoms
-from jaxfit.refine.poses import CHUNK, Ladder, Stage, refine_library
+from jaxfit.refine.poses import CHUNK, Ladder, Stage, refine_library, refine_poses
 from jaxfit.runtime import devices
 from jaxfit.settings import Settings
 
@@ -49,3 +50,20 @@ def test_refinement_is_that_of_each_body_alone(as_on_gpu, monkeypatch):
     found = refine_library(density, footprints, poses, stage.steps)
     for field, each in zip(found, zip(*alone, strict=True), strict=True):
         np.testing.assert_allclose(field, each, atol=2e-3)
+
+
+@pytest.mark.parametrize("count", [3, 70])
+def test_a_gpu_that_shares_out_the_chunks_of_a_few_poses_finds_the_same(count, monkeypatch):
+    target, body = make_target(planted.density(), planted.RESOLUTION), body_of_atoms(planted.model())
+    density = target.packed(planted.RESOLUTION, Settings())
+    footprint = make_footprint(make_template(body, planted.RESOLUTION, 1.2, Settings()), 3 * 2048)
+    centres_xyz = planted.placed(planted.model(), 0).mean(0) + np.random.default_rng(0).normal(
+        size=(count, 3)
+    )
+    start = Poses(np.tile(np.eye(3), (count, 1, 1)), centres_xyz, np.zeros(count))
+    usual = refine_poses(Settings().scorer, density, footprint, start, 2)
+    monkeypatch.setattr("jaxfit.runtime.devices.on_gpu", lambda: True)
+    monkeypatch.setattr("jaxfit.runtime.sharding.compiler_options", dict)
+    shared = refine_poses(Settings().scorer, density, footprint, start, 2)
+    np.testing.assert_allclose(shared.scores, usual.scores, atol=1e-3)
+    assert np.ptp(usual.scores) > 0.01

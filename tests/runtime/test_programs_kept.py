@@ -130,3 +130,9 @@ def test_a_program_with_a_score_of_the_users_own_is_not_kept():
     assert all(map(programs._is_plain, [*SCORES.values(), (64, 64, 64), "float32", True, None]))
     namesake = jaxfit.Score("ncc", lambda template, mask, sum_with_map: sum_with_map(template))
     assert not any(map(programs._is_plain, [namesake, (abs,)]))
+
+
+def test_equal_types_that_print_differently_name_one_program():
+    as_read = np.zeros(12345, np.dtype("f4").newbyteorder("<"))  # as a map's file gives it
+    assert repr(as_read.dtype) != repr(np.dtype("f4"))
+    assert repr(programs._kind_of(as_read)[1]) == repr(programs._kind_of(np.zeros(54321, "f4"))[1])

@@ -41,9 +41,9 @@ def test_the_smooth_volumes_have_the_symmetry_of_the_ball():
 
 def test_a_small_region_is_searched_at_every_voxel_and_a_large_one_at_a_quarter(monkeypatch):
     target = make_target(planted.density(), planted.RESOLUTION)
-    small = rough.make_lattice(target, 12.0, Settings()).positions_xyz
+    small = 4.0 * rough.make_lattice(target, 12.0, Settings()).positions_zyx.T  # Å
     monkeypatch.setattr(rough, "FEW_POSITIONS", len(small) - 1)
-    large = rough.make_lattice(target, 12.0, Settings()).positions_xyz
+    large = 4.0 * rough.make_lattice(target, 12.0, Settings()).positions_zyx.T
     spacings = [np.median(KDTree(xyz).query(xyz, k=2)[0][:, 1]) for xyz in (small, large)]
     assert spacings == pytest.approx([4, 4 * np.sqrt(3)], rel=0.05)
     assert len(large) / len(small) == pytest.approx(1 / 4, rel=0.1)

@@ -19,7 +19,7 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.keeping import kept
-from jaxfit.ops.arrays import EitherArray
+from jaxfit.ops.arrays import EitherArray, with_places
 from jaxfit.ops.scores import inverse_spread
 from jaxfit.ops.so3 import quaternions_from_rotations
 from jaxfit.runtime import devices
@@ -148,11 +148,8 @@ def _best_clusters_in_chunks(
             lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, chunk_clusters, axis=1),
             (kernel, shared_weights),
         )
-        scores = _cluster_scores(own_kernel, own_weights, features).astype(jnp.float32)
-        scores = scores.reshape(-1, BLOCK, position_count)
-        bits = jax.lax.bitcast_convert_type(scores, jnp.int32) & -BLOCK
-        places = jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-        return jax.lax.bitcast_convert_type(bits | places, jnp.float32).max(1)
+        scores = _cluster_scores(own_kernel, own_weights, features).reshape(-1, BLOCK, position_count)
+        return with_places(scores, jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1), BLOCK).max(1)
 
     firsts = jnp.arange(0, kernel.shape[1], chunk_clusters)
     blocks = jax.lax.map(packed_maxima, firsts).reshape(-1, position_count)
