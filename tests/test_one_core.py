@@ -10,6 +10,7 @@ import planted
 import pytest
 
 import jaxfit
+from jaxfit.models.model import write_model
 
 OPERATIONS = {"blur", "density", "interpolate", "laplacian", "resample", "rotations"}
 # Counts the calls of the public functions, and the moves that `minimise` is given. A jitted function is
@@ -27,7 +28,7 @@ def count(frame, event, _):
 
 job = getattr(jaxfit, sys.argv[1])
 sys.setprofile(count)
-job("map.mrc", "model.pdb" if job.__name__ == "fit" else [("model.pdb", 2)], 10)
+job("map.mrc", "model.pdb" if job.__name__ == "fit" else [("model.pdb", 2), ("absent.pdb", 1)], 10)
 print(json.dumps(calls))
 """
 
@@ -38,6 +39,7 @@ print(json.dumps(calls))
 )
 def test_a_job_runs_the_operations_the_search_and_minimise(job, moves, tmp_path):
     planted.write_inputs(tmp_path)
+    write_model(planted.model(1), tmp_path / "absent.pdb")  # a glance cannot settle this one
     calls = json.loads(subprocess.check_output([sys.executable, "-c", COUNTING, job], cwd=tmp_path))
     assert set(calls) >= OPERATIONS | {"exhaustive_search", "minimise"} | moves
 

@@ -189,7 +189,7 @@ def reach_of(body: Body, envelope: DensityMap) -> DensityMap:
     averaged over all rotations, overlaps the envelope nearly as well as it does itself.
     """
     cores.begin(partial(solid_of, body))
-    voxel_size = max(envelope.voxel_size, body.gyration_radius / 3)
+    voxel_size = max(envelope.voxel_size, body.gyration_radius / 4)
     coarse = resample(envelope, voxel_size)
     radii = np.linalg.norm(body.landmarks_xyz, axis=1)
     spun_xyz = (_directions(len(radii)) * radii[:, None]).reshape(-1, 3)

@@ -134,17 +134,22 @@ def best_poses(lattice: Lattice, cubes: np.ndarray, count: int) -> Poses:
 
 def best_rotations(lattice: Lattice, cubes: np.ndarray) -> list[BestRotations]:
     """For each of a stack of `template_cubes`, the best of the `rotations` at every position."""
-    (packed,) = _search(lattice, cubes, None)
-    return [_unpacked(own[: lattice.positions_zyx.shape[1]]) for own in packed]
+    parts = -(-jax.device_count() // len(cubes))  # of the positions, so that no device is idle
+    (packed,) = _search(lattice, cubes, None, parts)
+    whole = packed.reshape(len(cubes), parts, -1).max(1)
+    return [_unpacked(own[: lattice.positions_zyx.shape[1]]) for own in whole]
 
 
 def rotations() -> np.ndarray:
     return _rotations().reshape(-1, 3, 3)
 
 
-def _search(lattice: Lattice, cubes: np.ndarray, count: int | None) -> list[np.ndarray]:
+def _search(lattice: Lattice, cubes: np.ndarray, count: int | None, parts: int = 1) -> list[np.ndarray]:
+    chunks = -(-lattice.positions_zyx.shape[1] // lattice.on_devices.flat_positions.shape[1])
+    edges = np.arange(parts + 1, dtype=np.int32) * chunks // parts
+    items = cubes.repeat(parts, axis=0), np.tile(edges[:-1], len(cubes)), np.tile(edges[1:], len(cubes))
     batch_size = GPU_BATCH if devices.on_gpu() else 1
-    return sharding.map_items(_search_batch, lattice.on_devices, cubes, batch_size=batch_size, count=count)
+    return sharding.map_items(_search_batch, lattice.on_devices, items, batch_size=batch_size, count=count)
 
 
 def _unpacked(packed: np.ndarray) -> BestRotations:
@@ -187,14 +192,18 @@ def _rotations() -> np.ndarray:
     return SIGNS_XYZ[:, None, :, None] * everywhere[least]
 
 
-def _search_batch(side: _MapSide, cubes: jax.Array, *, count: int | None) -> list[jax.Array]:
+def _search_batch(side: _MapSide, items: tuple[jax.Array, ...], *, count: int | None) -> list[jax.Array]:
     """On one device: each template's scores at all positions; or its best `count`, and their positions."""
-    packed = jax.vmap(partial(_search_one, side))(cubes)
+    cubes, firsts, ends = items
+    packed = jax.vmap(partial(_search_one, side, firsts.min(), ends.max()))(cubes)
     return list(jax.lax.top_k(packed, count)) if count else [packed]
 
 
-def _search_one(side: _MapSide, cubes: jax.Array) -> jax.Array:
-    """An argmax is far slower than a maximum, so each score carries its rotation in its lowest bits."""
+def _search_one(side: _MapSide, first: jax.Array, end: jax.Array, cubes: jax.Array) -> jax.Array:
+    """In the chunks from `first` to before `end`; the other positions score −inf.
+
+    An argmax is far slower than a maximum, so each score carries its rotation in its lowest bits.
+    """
     offsets_zyx, volumes, smooth = map(jnp.asarray, side.ball)
     packed = [PackedVolume(jnp.pad(cube, 1).ravel(), np.array(cube.shape, np.int32) + 2) for cube in cubes]
     template, mask = rotate_cubes(packed, side.rotations, offsets_zyx * np.float32(TEMPLATE_VOXELS_PER_VOXEL))
@@ -219,9 +228,6 @@ def _search_one(side: _MapSide, cubes: jax.Array) -> jax.Array:
         images = map(with_places, scores_at(side.flat_positions[chunk]), turns, [ROTATIONS] * 4)
         return best.at[chunk].set(reduce(jnp.maximum, images).max(1))
 
-    shape = side.flat_positions.shape
-    best = jax.lax.fori_loop(
-        0, -(-side.position_count // shape[1]), add_chunk, jnp.zeros(shape, kernel.dtype)
-    )
+    best = jax.lax.fori_loop(first, end, add_chunk, jnp.full(side.flat_positions.shape, -np.inf, np.float32))
     searched = jnp.arange(best.size) < side.position_count
     return jnp.where(searched, best.ravel(), -jnp.inf)

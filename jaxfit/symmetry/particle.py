@@ -75,23 +75,18 @@ class Detail(NamedTuple):
         if len(points_xyz) > MOST_POINTS:
             parts = [self.read_moved(operators, part) for part in np.split(points_xyz, [MOST_POINTS])]
             return Readings(*map(np.hstack, zip(*parts, strict=True)))
-        moves = np.concatenate([operators.rotations, operators.translations_xyz[..., None]], axis=2)
+        moves = np.concatenate(
+            [operators.rotations, operators.translations_xyz[..., None]], axis=2, dtype="f"
+        )
         blocks_xyz = pad_to(points_xyz.astype(np.float32), MOST_POINTS).reshape(-1, BLOCK, 3).mT.copy()
-        shape, size = (
-            (len(moves), -(-len(points_xyz) // BLOCK)),
-            GPU_BLOCKS if devices.on_gpu() else CPU_BLOCKS,
-        )
-        count = math.prod(shape)
-        turns, blocks = np.divmod(
-            np.minimum(np.arange(count + -count % size), count - 1).astype(np.int32), shape[1]
-        )
-        batches = zip(
-            moves.astype(np.float32)[turns].reshape(-1, size, 3, 4), blocks.reshape(-1, size), strict=True
-        )
         read = partial(
-            devices.jitted(_read_blocks), self.on_device, self._covered_xyz.astype(np.float32), blocks_xyz
+            devices.jitted(_read_blocks), self.on_device, self._covered_xyz.astype("f"), blocks_xyz
         )
-        found = jax.device_get([read(*batch) for batch in batches])
+        # One row for each operator and block of points; the last row fills the last batch.
+        block_count = max(1, -(-len(points_xyz) // BLOCK))
+        count, size = len(moves) * block_count, GPU_BLOCKS if devices.on_gpu() else CPU_BLOCKS
+        batches = np.minimum(np.arange(count + -count % size, dtype=np.int32), count - 1).reshape(-1, size)
+        found = jax.device_get([read(moves[rows // block_count], rows % block_count) for rows in batches])
         joined = (np.concatenate(parts)[:count].reshape(len(moves), -1) for parts in zip(*found, strict=True))
         return Readings(*(one[:, : len(points_xyz)] for one in joined))
 

@@ -72,7 +72,14 @@ def test_every_stage_gives_each_device_real_work():
     run = subprocess.run([sys.executable, "-c", WATCHED], env=environment, stdout=subprocess.PIPE, check=True)
     shares, errors = json.loads(run.stdout)
     assert max(errors) < 0.4
-    assert set(shares) == {"winners_at", "score_groups", "shortlists_at", "_best_of_round", "_refine_batch"}
+    assert set(shares) == {
+        "winners_at",
+        "score_groups",
+        "shortlists_at",
+        "_best_of_round",
+        "_refine_batch",
+        "_search_batch",
+    }
     for rounds in shares.values():
         assert min(rounds[0]) > 0
         assert np.ptp(rounds, axis=1).max() <= 1

@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxfit import ops
 from jaxfit.maps.filters import SHELL_CYCLES
-from jaxfit.ops.sampling import pack_volume, sample
 from jaxfit.ops.scores import kernel_and_weights
 from jaxfit.search.lowrank import harmonics
 from jaxfit.search.problem import Problem
@@ -208,7 +208,9 @@ def filters_on_shells(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     points_zyx = sphere.directions_zyx[..., None] * radii + problem.radius
     volumes = np.broadcast_to(sphere.ring_areas[:, None] * radii**2 * spacing, points_zyx.shape[1:])
     # As one complex volume, both are read at the cost of one.
-    both = sample(pack_volume(problem.cubes[0] + 1j * problem.cubes[1], at_least=0), points_zyx).ravel()
+    both = ops.interpolate(
+        problem.cubes[0] + 1j * problem.cubes[1], np.moveaxis(points_zyx, 0, -1), xp=np
+    ).ravel()
     template, mask = both.real, both.imag
     kernel, weights = kernel_and_weights(
         template, mask, normalised=problem.template.normalised, volumes=volumes.ravel()
