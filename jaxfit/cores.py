@@ -37,9 +37,12 @@ def core_count() -> int:
 
 
 def begin(work: Callable[[], Result]) -> Callable[[], Result]:
-    """Start the work on another core. What is returned waits for its result, or raises its error."""
+    """Start the work on another core. What is returned waits for its result, or raises its error.
+
+    Work that only makes something that is kept needs no waiting for. If it fails, so does whoever needs that.
+    """
     future = _pool(os.getpid()).submit(work)
-    return lambda: work() if future.cancel() else future.result()
+    return cache(lambda: work() if future.cancel() else future.result())
 
 
 def each(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -101,7 +104,7 @@ _counting, _limit = threading.Lock(), ExitStack()
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Until the last of all threads has left such a block.
+    """For NumPy's BLAS, until the last of all threads has left such a block.
 
     BLAS's own threads spin while they wait for each other. That costs more than a small product does, and
     makes a large one many times slower as soon as any core is busy with something else.

@@ -49,13 +49,20 @@ class RunLog:
         self._awaited.append(cores.begin(check))
 
     def catch_up(self) -> None:
-        """Wait for the checks that were begun, and show all warnings so far."""
-        while self._awaited:
-            self.add(self._awaited.pop(0)())
+        """`wait`, and show all warnings so far."""
+        self.wait()
         self.warn()
+
+    def wait(self) -> None:
+        """Wait for the checks that were begun, and hold their warnings."""
+        while self._awaited:
+            found = self._awaited.pop(0)()
+            self.details |= found.details
+            self.hold(found.warnings)
 
     def finish(self, whole: Target, settings: Settings, links: tuple[MeasuredLink, ...] = ()) -> Run:
         """The fields that all results have."""
+        self.catch_up()
         return Run(
             density=whole.density,
             resolution=whole.resolution,

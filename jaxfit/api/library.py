@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
@@ -34,7 +34,7 @@ MOST_READERS = 8  # threads; they wait for the disk and unpack side by side, but
 FEWEST_WORKERS, MOST_WORKERS = 3, 16  # fewer leave no core idle that they could use; more outrun a GPU
 FILES_PER_WORKER = 16  # reading so many predictions takes as long as starting one
 FILES_PER_CALL, CALLS_AHEAD = 2, 6  # of each worker, so that it has work while a batch is on the devices
-KEPT_POINTS = 2**22  # of bodies that stay in memory: a few thousand, in under 200 MB
+KEPT_POINTS = 2**22  # of bodies that stay in memory, at 40 bytes each: a few thousand bodies
 MOST_REMARKS = 10  # a library of predictions would give the same advice a thousand times
 
 Prepared = TypeVar("Prepared")
@@ -84,14 +84,16 @@ class Library:
     def unpack(self, names: Sequence[str]) -> None:
         """Keep these parts' files at hand. For each by itself, a compressed tar is read from its start."""
         paths = [path for name in names if (path := self._source_of[name][0].path)]
-        paes = [find_pae(path, self.files) for path in filter(self.files.is_packed, paths)]
-        self.files.on_disk([*paths, *filter(None, paes)])
+        split = [] if self.domains is False else filter(self.files.is_packed, paths)
+        with suppress(InputError):  # which is raised again if such a file is needed
+            self.files.on_disk([*paths, *filter(None, (find_pae(path, self.files) for path in split))])
 
     def model(self, name: str) -> AtomicModel:
         return replace(self._read_again(name).model(), name=name)
 
     def body(self, name: str) -> Body:
-        return self._kept.get(name) or self._read_again(name).body
+        """A new one each time, so that what a fit keeps with its body does not stay in memory too."""
+        return replace(self._kept[name]) if name in self._kept else self._read_again(name).body
 
     def keep(self, name: str, body: Body) -> None:
         """While there is room, so that it need not be read and split again."""

@@ -94,10 +94,8 @@ def stated_resolution(resolution: Resolution) -> float | None:
 
 def _measured_resolution(target: Target, halves: tuple[DensityMap, DensityMap] | None) -> float:
     """Within what the grid can hold, and rounded so that the printed number repeats the run."""
-    density, estimate = (
-        target.density,
-        half_map_resolution(*halves, target) if halves else target_resolution(target),
-    )
+    density = target.density
+    estimate = half_map_resolution(*halves, target) if halves else target_resolution(target)
     side = max(density.values_zyx.shape) * density.voxel_size
     return float(f"{np.clip(estimate, 2 * density.voxel_size, side):.3g}")
 

@@ -44,7 +44,7 @@ class TerminalMonitor(Monitor):
         self._saved = None if output is None else SavedState(output)
         self._has_resumed = False
         self._said: set[str] = set()
-        self._saving = threading.Lock()
+        self._saving = threading.RLock()
         self._unsaved: dict[Work, State] = {}
         self._has_saved, self._saved_at = False, time.monotonic()
         try:
@@ -63,6 +63,7 @@ class TerminalMonitor(Monitor):
         return True
 
     def advance(self, what: str, done: int, total: int) -> None:
+        super().advance(what, done, total)
         if not (self.speaks and sys.stderr and sys.stderr.isatty()) or threads.is_task():
             return
         if self._bar is None or (self._bar.desc, self._bar.total) != (what, total) or done < self._bar.n:
@@ -105,6 +106,10 @@ class TerminalMonitor(Monitor):
 
     def save(self) -> bool:
         """Write what was offered since the last time, and say whether anything is saved."""
+        with self._saving:
+            return self._save()
+
+    def _save(self) -> bool:
         anything = bool(self._unsaved) or self._has_saved
         if self._saved and self.speaks:
             try:

@@ -18,6 +18,7 @@ from jaxfit.io import streams
 from jaxfit.io.streams import one_line, unpacked
 
 _SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+_FILE_BYTES = 1 << 16  # that could be written in the time that it takes to make a file and its folder
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, UnicodeDecodeError)
 
 
@@ -58,8 +59,8 @@ class Files:
                 path = archive.joinpath(*parts)
                 found[path] = self._members[path] = _Member(archive, entry, size, number)
                 self._copies.pop(path, None)  # a tar may hold a newer version further on
-                if isinstance(opened, tarfile.TarFile) and 0 < size <= self._spare_bytes:
-                    self._spare_bytes -= size
+                if isinstance(opened, tarfile.TarFile) and (cost := size + _FILE_BYTES) <= self._spare_bytes:
+                    self._spare_bytes -= cost
                     with suppress(InputError):  # which is raised again if the file is asked for
                         self.on_disk([path])
         return list(found)

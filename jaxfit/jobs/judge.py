@@ -182,10 +182,8 @@ def rank_solutions(
 def overlaps(body: Body, poses: Poses) -> np.ndarray:
     """The share of the body under one pose that lies inside it under another, for all pairs."""
     pairs = np.argwhere(np.triu(_distances(poses.centres_xyz) < 1.5 * body.gyration_radius, 1))
-    landmarks_xyz, within_itself = (
-        body.landmarks_xyz.T.astype(np.float32),
-        share_within(body, body.landmarks_xyz),
-    )
+    landmarks_xyz = body.landmarks_xyz.T.astype(np.float32)
+    within_itself = share_within(body, body.landmarks_xyz)
     shares = np.eye(len(poses.scores))
     for start in range(0, len(pairs), PAIRS_AT_A_TIME):
         first, second = pairs[start : start + PAIRS_AT_A_TIME].T

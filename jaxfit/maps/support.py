@@ -90,10 +90,8 @@ def probe_of(body: Body, resolution: float) -> Probe:
 def measure_support(target: Target, body: Body, poses: Poses, resolution: float | None = None) -> Support:
     """At the map's resolution, or at a coarser one. A body without residues is judged at its landmarks."""
     resolution = resolution or target.resolution
-    band, probe = (
-        Settings(score=WEIGHTED_NCC if target.half_maps else HIGH_PASS_NCC),
-        probe_of(body, resolution),
-    )
+    band = Settings(score=WEIGHTED_NCC if target.half_maps else HIGH_PASS_NCC)
+    probe = probe_of(body, resolution)
     sigma = max(LEAST_SIGMA, REACH_PER_RESOLUTION * resolution)
     nearness = np.exp(_squared_distances(probe.anchors_xyz, probe.centres_xyz) / np.float32(-2 * sigma**2))
     pooling = np.column_stack([np.ones(len(nearness)), nearness])  # the whole body, then each residue

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from jaxfit.runtime import threads
+
 State = dict[str, np.ndarray]  # its entry "done" counts how far the work is
 # Gives all that tells a piece of work from the others of its command: plain values and arrays. Arrays of
 # floats may round otherwise when the command is resumed. It is called only if state is saved or looked for.
@@ -41,6 +43,7 @@ class Monitor:
 
     def advance(self, what: str, done: int, total: int) -> None:
         """Called as work proceeds."""
+        threads.stop_if_abandoned()
 
     def add_inputs(self, *inputs: object) -> None:
         """Before any work: maps, models and options as they were read. Saved state applies to these alone."""

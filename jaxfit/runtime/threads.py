@@ -9,8 +9,9 @@ are over before any task starts. Unpickling and JAX's tracing import unseen, and
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from typing import TypeVar
 
@@ -30,6 +31,7 @@ LATE_IMPORTS = (
 GPU_TASKS = 6  # more only wait for the interpreter's lock
 
 importing = threading.RLock()
+_task = threading.local()
 
 
 def task_count() -> int:
@@ -44,7 +46,13 @@ def has_tasks() -> bool:
 
 def is_task() -> bool:
     """Whether the caller is one of several tasks. Tasks of its own would then take turns."""
-    return threading.current_thread().name.startswith(__name__)
+    return hasattr(_task, "abandoned")
+
+
+def stop_if_abandoned() -> None:
+    """End a task whose result is no longer waited for, as after Ctrl-C."""
+    if is_task() and _task.abandoned.is_set():
+        raise CancelledError
 
 
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
@@ -57,7 +65,7 @@ def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> l
 def beside(work: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
     """Do the work while the block runs, if tasks run side by side; or else when its result is asked for."""
     if task_count() == 1:
-        yield work
+        yield cache(work)
         return
     with _pool(1) as pool:
         yield pool.submit(work).result
@@ -84,8 +92,10 @@ def in_order(
 def _pool(count: int) -> Iterator[ThreadPoolExecutor]:
     for name in LATE_IMPORTS:
         import_module(name)
-    pool = ThreadPoolExecutor(count, __name__)
+    abandoned = threading.Event()
+    pool = ThreadPoolExecutor(count, __name__, lambda: setattr(_task, "abandoned", abandoned))
     try:
         yield pool
     finally:
+        abandoned.set()
         pool.shutdown(cancel_futures=True)

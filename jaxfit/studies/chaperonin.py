@@ -75,6 +75,7 @@ def load_chaperonin(options: Options) -> Chaperonin:
         say(f"Using a simulated map as a stand-in for {MAP_ENTRY}. map=FILE gives a real one.")
     log = RunLog()
     target = load_target(density or _simulate(model, resolution, options.group("simulated")), resolution, log)
+    log.wait()
     for warning in log.warnings:
         say(warning)
     name = density.name if density else f"a simulated map (stand-in for {MAP_ENTRY})"

@@ -50,10 +50,8 @@ class Frame(NamedTuple):
 
     def place(self, own_rotations: np.ndarray, rises: np.ndarray | float = 0.0) -> Operators:
         """Rotations (n, 3, 3) about the frame's centre, each followed by a shift along its axis."""
-        rotations, shifts_xyz = (
-            self.rotation @ own_rotations @ self.rotation.T,
-            np.outer(rises, self.axis_xyz),
-        )
+        rotations = self.rotation @ own_rotations @ self.rotation.T
+        shifts_xyz = np.outer(rises, self.axis_xyz)
         return Operators(rotations, self.centre_xyz - rotations @ self.centre_xyz + shifts_xyz)
 
     def repeat(self, screw: Screw, multiples: np.ndarray) -> Operators:

@@ -1,4 +1,3 @@
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +14,7 @@ from jaxfit.cli.options import settings_from
 def load(density, resolution, half_maps=None):
     log = RunLog()
     target = load_target(density, resolution, log, half_maps=half_maps)
-    with warnings.catch_warnings(action="ignore"):  # the log has them too
-        log.catch_up()
+    log.wait()
     return target, log
 
 

@@ -18,7 +18,7 @@ from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import cut_box
 from jaxfit.maps.target import Target
 from jaxfit.maps.validation.scatterers import Scatterers, known_element
-from jaxfit.ops.arrays import fft_size, sum_by_index
+from jaxfit.ops.arrays import fft_size
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.spectra import frequencies, spectrum
 
@@ -31,6 +31,7 @@ FINEST_SHELL = 1.6  # times the frequency of the stated resolution, so that the 
 SAMPLES_PER_PERIOD = 2.5  # of the highest frequency; the splines' aliases are then 1 % at the resolution
 CURVE_POINTS = 64  # frequencies at which an atom's scattering is tabulated; it is a sum of wide Gaussians
 DRAWN_VOXELS = 2**25  # of all the grids that are drawn on at a time; each voxel takes about 20 bytes
+ATOMS_AT_A_TIME = 2**12  # whose splines then stay in the cache
 CURVE_ERROR = 1e-3  # of the atoms' scattering, as a root mean square, that the shared curves may miss
 
 
@@ -113,12 +114,15 @@ def model_spectrum(atoms: Scatterers, region: Region) -> np.ndarray:
     step = 1 / (SAMPLES_PER_PERIOD * region.highest_frequency)
     drawn_zyx = np.array([fft_size(int(np.ceil(side / step))) for side in region.sides_zyx])
     index_zyx = (region.local.to_index_zyx(atoms.positions_xyz) * drawn_zyx / shape).T
-    voxels, weights = _cubic_splines(index_zyx, drawn_zyx)
     at = np.linspace(0, region.highest_frequency, CURVE_POINTS)
 
     def of_component(component: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         shares, curve = component
-        drawn = sum_by_index((weights * shares).ravel(), voxels, int(drawn_zyx.prod())).reshape(drawn_zyx)
+        drawn = np.zeros(drawn_zyx, np.float32)
+        for first in range(0, len(shares), ATOMS_AT_A_TIME):
+            block = slice(first, first + ATOMS_AT_A_TIME)
+            voxels, weights = _cubic_splines(index_zyx[:, block], drawn_zyx)
+            np.add.at(drawn.ravel(), voxels, (weights * shares[block]).ravel())
         terms = resized_spectrum(spectrum(drawn, drawn.shape), drawn.shape, shape)
 
         def scale(planes: slice) -> None:
@@ -142,20 +146,23 @@ def model_spectrum(atoms: Scatterers, region: Region) -> np.ndarray:
 
 def _shared_curves(atoms: Scatterers, frequencies: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The principal components of the atoms' scattering: each one's share in every atom, and its curve."""
-    symbols, kinds = np.unique(atoms.elements, return_inverse=True)
+    symbols, elements = np.unique(atoms.elements, return_inverse=True)
     factors = [
         [known_element(symbol).c4322.calculate_sf(s**2 / 4) for s in frequencies] for symbol in symbols
     ]
-    curves = (
-        np.array(factors)[kinds]
-        * atoms.occupancies[:, None]
-        * np.exp(np.outer(atoms.b_factors, -(frequencies**2) / 4))
+    # Atoms of one element and one B factor, as files round it, are of one kind.
+    keys = np.rint(100 * atoms.b_factors) * len(symbols) + elements
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    curves = np.array(factors)[elements[firsts]] * np.exp(
+        np.outer(atoms.b_factors[firsts], -(frequencies**2) / 4)
     )
+    counts = np.bincount(kinds, atoms.occupancies**2)
     # Every frequency counts alike, however weak it is, since the FSC compares shell by shell.
-    scales = np.sqrt(np.mean(curves**2, axis=0)) + np.finfo(np.float32).tiny
-    powers, axes = np.linalg.eigh((curves := curves / scales).T @ curves)
+    scales = np.sqrt(counts @ curves**2 / len(kinds)) + np.finfo(np.float32).tiny
+    curves /= scales
+    powers, axes = np.linalg.eigh((curves.T * counts) @ curves)
     for axis in axes.T[np.cumsum(powers) > CURVE_ERROR**2 * powers.sum()]:
-        yield (curves @ axis).astype(np.float32), axis * scales
+        yield ((curves @ axis)[kinds] * atoms.occupancies).astype(np.float32), axis * scales
 
 
 def _cubic_splines(index_zyx: np.ndarray, shape_zyx: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
