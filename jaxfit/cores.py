@@ -13,7 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, TypeVar
@@ -98,29 +98,26 @@ def _thread_count() -> int:
     return min(core_count(), MOST_THREADS)
 
 
-_holders = 0  # how many blocks are inside `one_blas_thread`
-_counting, _limit = threading.Lock(), ExitStack()
+_limited = threading.local()
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """For NumPy's BLAS, until the last of all threads has left such a block.
+    """For NumPy's BLAS, whose own threads spin while they wait for each other.
 
-    BLAS's own threads spin while they wait for each other. That costs more than a small product does, and
-    makes a large one many times slower as soon as any core is busy with something else.
+    That costs more than a small product does, and makes a large one many times slower as soon as any core
+    is busy. The limit is the whole process's, and only the thread that set it can lift it. So jaxfit's own
+    threads leave it alone: they work within a block of whoever gave them the work.
     """
-    global _holders
-    with _counting:
-        if not _holders:
-            _limit.enter_context(_blas().limit(limits=1, user_api="blas"))
-        _holders += 1
-    try:
+    if getattr(_limited, "now", False) or threading.current_thread().name.startswith("jaxfit."):
         yield
-    finally:
-        with _counting:
-            _holders -= 1
-            if not _holders:
-                _limit.close()
+        return
+    with _blas().limit(limits=1, user_api="blas"):
+        try:
+            _limited.now = True
+            yield
+        finally:
+            _limited.now = False
 
 
 @cache

@@ -37,15 +37,23 @@ def test_work_that_no_thread_has_begun_is_done_by_whoever_waits_for_it():
     assert all(result() for result in busy)
 
 
-def test_blas_gets_its_threads_back_when_the_last_block_ends_in_whatever_order():
+def test_blas_gets_its_threads_back_even_if_work_on_another_core_outlasts_the_block():
     def threads():
         return {one["num_threads"] for one in cores._blas().info() if one["user_api"] == "blas"}
 
+    def outlasting():
+        with cores.one_blas_thread():
+            begun.set()
+            ended.wait()
+
+    begun, ended = threading.Event(), threading.Event()
     with threadpool_limits(2, "blas"):
-        first, second = cores.one_blas_thread(), cores.one_blas_thread()
-        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
-        assert threads() == {1}
-        second.__exit__(None, None, None)
+        with cores.one_blas_thread():
+            finished = cores.begin(outlasting)
+            begun.wait()
+            assert threads() == {1}
+        ended.set()
+        finished()
         assert threads() == {2}
 
 

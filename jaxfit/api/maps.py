@@ -10,6 +10,7 @@ from jaxfit.api.calls import RunLog
 from jaxfit.api.inputs import MapSource, load_model, require_inside
 from jaxfit.api.listing import ModelSource
 from jaxfit.api.targets import Resolution, load_target, stated_resolution
+from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
 from jaxfit.io.maps import read_mask
 from jaxfit.maps.grids import bounding_box
@@ -73,6 +74,7 @@ class Inspection:
         return Summary(facts, warnings=self.warnings)
 
 
+@one_blas_thread()
 def inspect(
     map: MapSource,
     *,
