@@ -11,6 +11,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
+from jaxfit.chemistry.residues import AMINO_ACIDS
 from jaxfit.models.reading import model_from_structure
 from jaxfit.ops.density_map import DensityMap
 
@@ -176,7 +177,7 @@ def structure(atoms):
     model, made = gemmi.Model(1), gemmi.Structure()
     for name in dict.fromkeys(atoms["chain"].tolist()):
         own, rows = gemmi.Chain(name), atoms[atoms["chain"] == name]
-        is_polymer = np.isin(rows["residue"], ["ALA", "MET", "DT"])
+        is_polymer = np.isin(rows["residue"], [*AMINO_ACIDS, "UNK", "DT"])
         for number in dict.fromkeys(rows["number"][np.lexsort([rows["number"], ~is_polymer])].tolist()):
             group, chosen = gemmi.Residue(), rows["number"] == number
             group.name, group.seqid = rows["residue"][chosen][0], gemmi.SeqId(number, " ")

@@ -9,8 +9,8 @@ import jaxfit
 
 PACKAGE = Path(jaxfit.__file__).parent
 LAYERS = [
-    *("__main__", "run", "cli", "studies", "api", "output", "jobs", "search", "symmetry", "refine"),
-    *("maps", "chemistry", "models", "motif", "io", "hosts", "runtime", "settings", "ops"),
+    *("__main__", "run", "cli", "studies", "api", "output", "jobs", "search", "symmetry", "sequences"),
+    *("refine", "maps", "chemistry", "models", "motif", "io", "hosts", "runtime", "settings", "ops"),
     *("cores", "keeping", "summaries", "errors", "lazy"),
 ]
 

@@ -37,6 +37,9 @@ _SIDE_CHAINS = {
     "VAL": "CG1 | CG2",
 }
 AMINO_ACIDS = tuple(_SIDE_CHAINS)
+LETTERS = "ARNDCQEGHILKMFPSTWYV"  # their one-letter codes
+# The share that each has in proteins, about as in Swiss-Prot
+COMPOSITION = np.array([82, 55, 41, 55, 14, 39, 67, 71, 23, 59, 96, 58, 24, 39, 47, 66, 54, 11, 30, 69]) / 1e3
 CHI_ENDS = {name: tuple(atoms.partition("|")[0].split()) for name, atoms in _SIDE_CHAINS.items()}
 CHI_COUNTS = np.array([len(ends) for ends in CHI_ENDS.values()])
 SLOTS, MOST_CHIS = 14, 4

@@ -1,10 +1,12 @@
-"""What is found of a model's stereochemistry. A figure that cannot be measured is NaN."""
+"""What is found of a model's stereochemistry and sequences. A figure that cannot be measured is NaN."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 FIGURES = ("clashscore", "rama_outliers", "rama_favoured", "rotamer_outliers", "bond_rmsz", "angle_rmsz")
+AGREES, DISAGREES, UNTESTED = "agrees", "disagrees", "untested"
 
 
 class Fault(NamedTuple):
@@ -34,3 +36,30 @@ class Stereochemistry(NamedTuple):
     angle_rmsz: float
     ramachandran: Ramachandran
     faults: tuple[Fault, ...]
+
+
+class Shift(NamedTuple):
+    """A stretch that is out of register."""
+
+    residues: str  # as "A:40-71"
+    shift: int  # the density at each is that of the residue so many further along the chain
+    nats: float  # that the shift gains
+
+
+class ChainSequence(NamedTuple):
+    """What the side chains in the map say of one chain's sequence."""
+
+    model: int  # its model's place among those that were measured together
+    chain: str
+    verdict: str  # AGREES, DISAGREES or UNTESTED
+    nats: float  # for this sequence against a random one; by this, rival builds in one site are compared
+    evidence: float  # nats for this sequence against a relative's, on which the verdict rests
+    residues: int
+    tested: int  # residues that have a name, and whose backbone is seen to lie in the density
+    out_of_register: tuple[Shift, ...] = ()
+
+
+def joint_verdict(chains: Iterable[ChainSequence]) -> str:
+    """Of a model: it disagrees if one chain does, and otherwise agrees if one does."""
+    verdicts = {chain.verdict for chain in chains}
+    return next((verdict for verdict in (DISAGREES, AGREES) if verdict in verdicts), UNTESTED)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxfit.chemistry.library import slot_masses
 from jaxfit.chemistry.residues import AMINO_ACIDS, PROLINE, SLOTS, atom_names
 from jaxfit.chemistry.topology import CIS_SPAN
 from jaxfit.models.placement import Placement
@@ -18,7 +19,6 @@ from jaxfit.refine.peptides import (
     Homes,
     Stretch,
     continued,
-    slot_masses,
 )
 
 TRUST = 2.5  # nats for a sound residue to stay where it is

@@ -8,9 +8,7 @@ overlap of the weighted densities of two unit masses r apart, a conformer costs
 """
 
 from collections.abc import Callable
-from functools import cache
 from itertools import product
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +16,9 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.spatial import KDTree
 
-from jaxfit.chemistry.residues import (
-    BACKBONE,
-    CHI_COUNTS,
-    MOST_CHIS,
-    PROLINE,
-    SLOTS,
-    build_side_chains,
-    in_backbone_frame,
-    rotamers,
-)
-from jaxfit.chemistry.torsions import chi_folds, rotamer_log_prior
+from jaxfit.chemistry.library import RAREST, library
+from jaxfit.chemistry.residues import BACKBONE, PROLINE, SLOTS, in_backbone_frame, rotamers
+from jaxfit.chemistry.torsions import chi_folds
 from jaxfit.ops import vectors
 from jaxfit.ops.arrays import pad_to, round_up
 from jaxfit.ops.sampling import take
@@ -43,8 +33,6 @@ OVERLAP_STEP, OVERLAP_STEPS = 0.02, 1024  # Å; the table of K spans twice the l
 BATCH, GPU_BATCH = 2048, 65536  # conformers
 MAP_WEIGHT = 3.0  # of the misfit against the priors, which count once here
 
-RAREST = 0.006  # the share of a rotamer that is still tried; one of half that is an outlier
-JITTER = 1.2  # of a χ's σ, to either side
 WELL, LEAST_WELL = 3.0, np.radians(30)  # σ within which a side chain has a rotamer, and their least
 FINALISTS, OF_ONE_ROTAMER = 8, 2  # conformers of each side chain whose bumps are counted
 WORTH_A_JUMP = 0.5  # nats; without a map, as much as the loyalty
@@ -120,31 +108,6 @@ def _misfits(
 
 
 # Side chains
-
-
-class Library(NamedTuple):
-    """Each rotamer of each amino acid, and the same with its first χ angles a little off; sorted by kind."""
-
-    kinds: np.ndarray
-    rotamers: np.ndarray
-    chi1: np.ndarray
-    log_priors: np.ndarray
-    offsets: np.ndarray  # (3, GROUP, conformers), for `in_backbone_frame`
-
-
-@cache
-def library() -> Library:
-    (chis, sigmas, shares), rows = rotamers(), []
-    for kind, rotamer in np.argwhere(shares > RAREST):
-        jittered = 2 if CHI_COUNTS[kind] == 2 else 1  # a longer side chain has rotamers enough
-        for signs in product((0, -1, 1), repeat=jittered):
-            jitter = JITTER * sigmas[kind, rotamer] * pad_to(np.array(signs), MOST_CHIS)
-            rows.append((kind, rotamer, chis[kind, rotamer] + jitter))
-    kinds, numbers, tried = (np.array(column).T for column in zip(*rows, strict=True))
-    c_xyz = BACKBONE.ca_c * np.array([-np.cos(BACKBONE.n_ca_c), np.sin(BACKBONE.n_ca_c), 0])
-    backbone_xyz = np.array([[-BACKBONE.n_ca, 0, 0], [0, 0, 0], c_xyz]).T[..., None]  # its frame is the axes
-    offsets = build_side_chains(kinds, backbone_xyz, tried).astype(np.float32)
-    return Library(kinds, numbers, tried[0], rotamer_log_prior(kinds, tried), offsets)
 
 
 def with_best_rotamers(

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from jaxfit import ops
+from jaxfit.chemistry.library import slot_masses
 from jaxfit.maps.grids import cut_box
 from jaxfit.maps.simulation import point_density
 from jaxfit.ops.density_map import DensityMap
@@ -22,7 +23,7 @@ from jaxfit.ops.vectors import length
 from jaxfit.refine import peptides
 from jaxfit.refine.difference import Agreement, Difference
 from jaxfit.refine.growth import STEP_REACH, grown_chains
-from jaxfit.refine.peptides import NEXT_CA, C, Field, N, O, Stretch, slot_masses
+from jaxfit.refine.peptides import NEXT_CA, C, Field, N, O, Stretch
 from jaxfit.refine.planes import refine_shapes
 from jaxfit.runtime.devices import in_single_precision
 

@@ -8,18 +8,15 @@ have their components on the first axis.
 from functools import cache
 from typing import NamedTuple, TypeVar
 
-import gemmi
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxfit.chemistry.library import slot_masses
 from jaxfit.chemistry.residues import (
-    AMINO_ACIDS,
     BACKBONE,
     PROLINE,
-    SLOTS,
-    atom_names,
     build_side_chains,
     rotamers,
 )
@@ -160,15 +157,6 @@ def on_backbone(backbone_xyz: XpArray, offsets: XpArray) -> XpArray:
 def padded(tables: Tables, size: int) -> Tables:
     """Along their last axes."""
     return jax.tree.map(lambda table: pad_to(table, size, axis=table.ndim - 1), tables)
-
-
-@cache
-def slot_masses() -> np.ndarray:
-    """(kinds, slots), in Da."""
-    masses = np.zeros((len(AMINO_ACIDS), SLOTS))
-    for kind, row in enumerate(masses):
-        row[: len(atom_names(kind))] = [gemmi.Element(name[0]).weight for name in atom_names(kind)]
-    return masses
 
 
 @cache

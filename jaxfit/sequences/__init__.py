@@ -1,0 +1,1 @@
+"""Ask the side chains which protein a backbone is. docs/sequences.md has the method and its figures."""
