@@ -115,24 +115,25 @@ def read_chains(data: Path, name: str) -> list[Chain]:
     structure.remove_alternative_conformations()
     structure.remove_waters()
     structure.remove_empty_chains()
-    chains = []
-    for chain_name in dict.fromkeys(chain.name for chain in structure[0]):
-        model = model_from_structure(
-            structure, chains=[chain_name], name=f"{Path(name).name[:4]}_{chain_name}"
-        )
-        sites = enumerate(model.structure[0].all())
-        alphas = {i: s.residue.name for i, s in sites if s.atom.name == "CA" and s.atom.element.name == "C"}
-        chains.append(Chain(model, list(alphas.values()), np.array(list(alphas), int)))
-    return chains
+    return [
+        chain_of(model_from_structure(structure, chains=[chain], name=f"{Path(name).name[:4]}_{chain}"))
+        for chain in dict.fromkeys(chain.name for chain in structure[0])
+    ]
+
+
+def chain_of(model: AtomicModel) -> Chain:
+    sites = enumerate(model.structure[0].all())
+    alphas = {i: s.residue.name for i, s in sites if s.atom.name == "CA" and s.atom.element.name == "C"}
+    return Chain(model, list(alphas.values()), np.array(list(alphas), int))
 
 
 @cache
-def paired(a: Chain, b: Chain) -> tuple[np.ndarray, np.ndarray] | None:
+def paired(a: Chain, b: Chain, identity: float = SAME_PROTEIN) -> tuple[np.ndarray, np.ndarray] | None:
     """The indices of the Cα atoms that correspond, if the chains are the same protein."""
     if not b.names:
         return None
     found = gemmi.align_string_sequences(a.names, b.names, [], gemmi.AlignmentScoring("b"))
-    if found.match_count < SAME_PROTEIN * min(len(a.names), len(b.names)):
+    if found.match_count < identity * min(len(a.names), len(b.names)):
         return None
     filled = np.array([list(found.add_gaps("x" * len(c.names), side)) for side, c in ((1, a), (2, b))]) != "-"
     return tuple((filled.cumsum(1) - 1)[:, filled.all(0)])
@@ -158,13 +159,19 @@ def surroundings(
         near = np.linalg.norm(other.model.positions_xyz - own_xyz.mean(0), axis=1) < radius
         kept = np.full_like(near, near.mean() > 0.15) if near.any() and paired(chain, other) else near
         parts.append(np.column_stack([other.model.positions_xyz, other.model.masses])[kept])
-    atoms = np.concatenate(parts)
+    noisy = noisy_map(np.concatenate(parts), resolution, noise, seed, signal=kind != "noise")
+    return mirrored(noisy) if kind == "mirrored" else noisy
+
+
+def noisy_map(
+    atoms: np.ndarray, resolution: float, noise: float, seed: int, *, signal: bool = True
+) -> DensityMap:
+    """Of atoms (n, 4): x, y, z and mass."""
     density = simulate_density(atoms[:, :3], atoms[:, 3], resolution, resolution / 3)
     white = np.random.default_rng(seed).standard_normal(density.values_zyx.shape, np.float32)
     rough = ops.blur(white, 3 * SIGMA_PER_RESOLUTION, xp=np)
     rough *= noise * density.values_zyx.max() / rough.std()
-    noisy = replace(density, values_zyx=rough + density.values_zyx * (kind != "noise"))
-    return mirrored(noisy) if kind == "mirrored" else noisy
+    return replace(density, values_zyx=rough + density.values_zyx * signal)
 
 
 def mirrored(density: DensityMap) -> DensityMap:

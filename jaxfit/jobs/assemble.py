@@ -60,7 +60,9 @@ def assemble_molecules(job: Job, *, sample: bool) -> Assembly:
         rows = [entry.solution for own in bodies.values() for entry in own]
         sampled_rows = [rows.index(solutions[one]) for one in placed[len(sure) :]]
         alternatives = [_alternative(rows, sampled_rows, sampling, other) for other in sampling.alternatives]
-    return Assembly(bodies, tuple(alternatives), sampling, _diagnose(job, bodies, placing))
+    diagnosis = _diagnose(job, bodies, placing)
+    warnings = (*diagnosis.warnings, *placing._replace(placements=placed).warnings())
+    return Assembly(bodies, tuple(alternatives), sampling, diagnosis._replace(warnings=warnings))
 
 
 def _body(molecule: Molecule) -> Body:
@@ -111,14 +113,11 @@ def _judged(job: Job, placements: Sequence[Placement]) -> dict[Placement, Soluti
 
 
 def _is_contested(placement: Placement, everything: Sequence[Placement], fits: Sequence[Candidate]) -> bool:
-    """Whether its molecule fitted another site as surely, or another molecule fitted its site."""
+    """Whether another molecule explains its site about as well, or its own fitted another site as surely."""
     molecule = placement.molecule
-    body, pose = _body(molecule), _poses([placement])
     copies = _poses([one for one in everything if one.molecule is molecule])
-    return any(
-        not fit.overlaps(body, copies).any() if fit.molecule is molecule else fit.overlaps(body, pose).any()
-        for fit in fits
-    )
+    elsewhere = (not fit.overlaps(_body(molecule), copies).any() for fit in fits if fit.molecule is molecule)
+    return bool(placement.finding.rival) or any(elsewhere)
 
 
 def _entries(molecule: Molecule, solutions: dict[Placement, Solution], placing: Placing) -> list[PlacedModel]:

@@ -94,6 +94,7 @@ def build_molecules(job: Job, dictionary: Dictionary, *, in_place: bool, keep_al
         "symmetry_kept": any(one.copies > 1 for one in placements),
         **of_atoms,
     }
+    diagnosis = diagnosis._replace(warnings=(*diagnosis.warnings, *placing.warnings()))
     return Built(copies, sampling, diagnosis, details)
 
 

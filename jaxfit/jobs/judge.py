@@ -1,7 +1,8 @@
 """How far a placement can be believed. Every command's verdicts begin and end here.
 
 A pose is first judged by how it was found: `Evidence.verdicts` for a search, by how far it stands out from
-the other poses, and `sampled_verdict` for sampling, by how widely it ranges. If it is then refined or bent,
+the other poses, and `sampled_verdict` for sampling, by how widely it ranges. It is `contested` if
+another model explains its site about as well, as contest.py finds out. If it is then refined or bent,
 `final_verdict` lowers that verdict to what the map shows where it ended. docs/verdicts.md has the reasons.
 """
 
@@ -17,6 +18,7 @@ from jaxfit.maps.support import Support
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS
 from jaxfit.models.body import PROTEIN_DENSITY, Body, Poses
+from jaxfit.models.placement import Finding
 
 VERDICTS = ("confident", "ambiguous", "unreliable")
 SAME_SITE, SAME_SHAPE = 0.5, 0.95  # overlaps; above the second, poses differ by the body's own symmetry
@@ -93,6 +95,11 @@ def sampled_verdict(precision: float, margin: float) -> str:
     if precision > DETERMINED:
         return "undetermined"
     return "confident" if precision <= PRECISE and margin >= CLEAR_MARGIN else "ambiguous"
+
+
+def contested(finding: Finding, rival: str) -> Finding:
+    """Of a body whose site another model explains about as well."""
+    return finding._replace(verdict=finding.verdict.replace("confident", "ambiguous"), rival=rival)
 
 
 def final_verdict(found_as: str, supported: float, unbent_significance: float | None = None) -> str:

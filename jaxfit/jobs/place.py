@@ -11,21 +11,24 @@ for as long as it places anything:
 4. the best of the fits that are still in doubt.
 
 A part that is found takes the rest of its molecule along. If molecules may bend, they are bent and their
-hinges are mended after each pass, so that the next search is made in what density is really left.
+hinges are mended after each pass, so that the next search is made in what density is really left. Last, the
+models that look alike contest each other's sites, and one that loses a site is searched for again.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from jaxfit.jobs.contest import contest, find_likenesses, lesser_copies
 from jaxfit.jobs.diagnosis import Diagnosis, explain_failure
 from jaxfit.jobs.fit import Fit, fit_body, glance, look_closer, quick_fit
 from jaxfit.jobs.hinges import Hinges, untied_where_broken
 from jaxfit.jobs.job import Job
-from jaxfit.jobs.judge import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, shares_in_density
+from jaxfit.jobs.judge import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, contested, shares_in_density
 from jaxfit.jobs.results import Solution
 from jaxfit.jobs.search import NO_BUDGET, PATIENT, USUAL, Search, rough_searches
 from jaxfit.jobs.selection import (
@@ -33,7 +36,6 @@ from jaxfit.jobs.selection import (
     Candidate,
     Obstacle,
     Part,
-    best_confident,
     best_set,
     obstacles,
     overlap_shares,
@@ -44,9 +46,10 @@ from jaxfit.maps.residual import mass_left, molecule_mass
 from jaxfit.maps.simulation import share_within
 from jaxfit.maps.support import Support, measure_support
 from jaxfit.maps.target import Target
+from jaxfit.models.body import make_body
 from jaxfit.models.domains import Domain
 from jaxfit.models.molecule import MOST_COPIES, Molecule
-from jaxfit.models.placement import Placement
+from jaxfit.models.placement import Placement, seen_masses, untie
 from jaxfit.runtime import threads
 
 # A molecule is *counted* if the user gave its number of copies, and *open* if the map is to decide.
@@ -61,11 +64,12 @@ IN_DENSITY = 0.5  # of the share inside density that the bodies placed so far ha
 SAME_PART = 0.5  # of a further copy's supported residues, which the first copy must have supported too
 LIKE_ITS_MATES = 0.6  # of the best mate's correlation; a site with less is empty, or holds something else
 LEAST_SUPPORTED = 0.3  # of the part that a copy was found by, once it is bent
-LIKE_ITS_COPIES = 0.8  # of how well the best copy fits; in a homologue's site a chain reaches about 0.7
+CONTESTS = 3  # at most; each judges a site among the neighbours that the last one left
 
 ONLY_NOISE = "the map cannot be told from noise"
 NO_ROOM = "no density is left that could hold it"
 OUTDONE = "other models explain its sites better"
+UNSUPPORTED = "the map bears out too little of it"
 UNLIKE_ITS_COPIES = "it does not fit as the other copies do"
 
 
@@ -84,11 +88,32 @@ class Placing(NamedTuple):
     refusals: dict[Molecule, list[Refusal]]  # best first
     best_significance: float = 0.0  # of any search
     confident_fits: Sequence[Candidate] = ()  # of all searches, placed or not
+    lesser_sites: Sequence[
+        Candidate
+    ] = ()  # that were left empty, since they fit worse than the model's others
 
     def refusal(self, molecule: Molecule, missing: int = 0) -> Refusal:
         """For each of a molecule's missing copies, counted from 0."""
         own = self.refusals.get(molecule) or [Refusal(OUTDONE)]
         return own[min(missing, len(own) - 1)]
+
+    def warnings(self) -> Iterator[str]:
+        """About the sites that may hold another protein."""
+        contested = Counter((one.molecule.name, one.finding.rival) for one in untie(self.placements))
+        for (name, rival), count in contested.items():
+            if rival:
+                yield f"{rival} explains {count} of the sites of {name} about as well, and may belong there"
+        for molecule in dict.fromkeys(one.molecule for one in self.lesser_sites):
+            empty = [one for one in self.lesser_sites if one.molecule is molecule and self._is_empty(one)]
+            if count := sum(one.copies for one in empty):
+                yield (
+                    f"{molecule.name} fits {count} more site{'s' * (count > 1)} clearly worse, as it would a "
+                    "relative's; to place it there all the same, give its number of copies"
+                )
+
+    def _is_empty(self, site: Candidate) -> bool:
+        body = make_body(*seen_masses(self.placements, fine=False))
+        return not site.overlaps(body, body.input_pose()).any()
 
     def explain_failure(self, job: Job) -> Diagnosis:
         """What may be wrong with the map, if nothing was placed with confidence."""
@@ -110,7 +135,11 @@ def place_molecules(job: Job) -> Placing:
         placements = hinges.mend(placements)
     if untied := untied_where_broken(job, placements):
         placements = hinges.mend(untied)
-    return Placing(placements, placer.refusals, max([0.0, *placer.significances]), placer.confident_fits)
+    placements = placer.settle_contests(placements)
+    confident_fits = [one for one in placer.fits if one.finding.verdict == "confident"]
+    return Placing(
+        placements, placer.refusals, max([0.0, *placer.significances]), confident_fits, placer.lesser_sites
+    )
 
 
 def _is_hopeless(job: Job) -> bool:
@@ -176,7 +205,8 @@ class _Placer:
     hinges: Hinges
     remainder: _Remainder
     refusals: dict[Molecule, list[Refusal]] = field(default_factory=dict)
-    confident_fits: list[Candidate] = field(default_factory=list)
+    fits: list[Candidate] = field(default_factory=list)  # the believable ones of all searches
+    lesser_sites: list[Candidate] = field(default_factory=list)
     significances: list[float] = field(default_factory=list)  # the best of each search
     fruitful_passes: int = 0
     _finished: set[Molecule] = field(default_factory=set)  # those that are searched for no more
@@ -213,6 +243,25 @@ class _Placer:
             }
         while self._place_confident(self._wanted()) or self._allow_finer_searches() or self._place_doubtful():
             pass
+
+    def settle_contests(self, placements: list[Placement]) -> list[Placement]:
+        """The placements once no site changes hands. One whose site is still contested is not confident."""
+        likenesses = find_likenesses(self.job.molecules)
+        for contests_left in reversed(range(CONTESTS)):
+            outcome = contest(self.job, placements, likenesses, self.fits)
+            losers = {one.molecule for one in placements if one not in outcome.placements}
+            if not (losers and contests_left):
+                break
+            self.remainder = _Remainder(self.job, self.hinges.mend(outcome.placements))
+            while self._place_confident([part for part in self._wanted() if part.molecule in losers]):
+                pass
+            placements = self.placements
+        return [
+            replace(one, finding=contested(one.finding, rival.name))
+            if (rival := outcome.rivals.get(one))
+            else one
+            for one in outcome.placements
+        ]
 
     def _wanted(self, rank: int = 0, *, needs_room: bool = True) -> list[Part]:
         """Of each molecule that may have more copies, the part of this rank if it is worth a search."""
@@ -252,11 +301,10 @@ class _Placer:
             found = threads.side_by_side(partial(self._search, symmetric=symmetric), wave)
             candidates = [one for own in found for one in own]
             confident = [one for one in candidates if one.finding.verdict == "confident"]
-            doubtful = [one for one in candidates if one not in confident]
-            self._doubtful += doubtful
-            self.confident_fits += confident
+            self._doubtful += [one for one in candidates if one not in confident]
+            self.fits += candidates
             at_once = {part.molecule: copies for part in wave if (copies := self._at_once(part))}
-            self._add(best_confident(confident, doubtful, self._limits() | at_once))
+            self._add(best_set(confident, self._limits() | at_once))
         return self._end_pass(before)
 
     def _waves(self, parts: Sequence[Part]) -> list[list[Part]]:
@@ -396,21 +444,30 @@ class _Placer:
             new = [one for one in new if one is firsts[one.molecule] or not _lacks_a_chain(self.job, one)]
             bent = self.hinges.join_halves(self.hinges.mend(self.job.settle(self.placements[:before] + new)))
             self.remainder = _Remainder(self.job, self._without_wrong(bent))
+        elif self._unbent and len(kept := self._without_wrong(self.placements)) < len(self.placements):
+            self.remainder = _Remainder(self.job, kept)
         self._unbent = {}
         self.fruitful_passes += len(self.placements) > before
         return len(self.placements) > before
 
-    def _without_wrong(self, bent: list[Placement]) -> list[Placement]:
+    def _without_wrong(self, placements: list[Placement]) -> list[Placement]:
         """A new placement that draws an objection is dismissed, and its site is not tried again."""
-        new = {one: self._unbent[one.identity] for one in bent if one.identity in self._unbent}
-        objections = threads.side_by_side(
-            lambda one: _objection(self.job, one, new[one].part.domain, bent), list(new)
+        job = self.job
+        new = {one: self._unbent[one.identity] for one in placements if one.identity in self._unbent}
+        shares = threads.side_by_side(
+            lambda one: job.support(one, new[one].part.domain.residues).shares[0] if job.bends else 1,
+            list(new),
         )
-        wrong = {one: objection for one, objection in zip(new, objections, strict=True) if objection}
+        wrong = {one: UNSUPPORTED for one, share in zip(new, shares, strict=True) if share < LEAST_SUPPORTED}
+        lesser = [
+            one for one in lesser_copies(job, [one for one in placements if one not in wrong]) if one in new
+        ]
+        self.lesser_sites += [new[one] for one in lesser]
+        wrong |= dict.fromkeys(lesser, UNLIKE_ITS_COPIES)
         for placement, objection in wrong.items():
             self._dismissed.append((new[placement], objection))
             self.refusals[placement.molecule] = [Refusal(objection)]
-        return [one for one in bent if one not in wrong]
+        return [one for one in placements if one not in wrong]
 
 
 def _doubt(job: Job, found: Fit, index: int, verdict: str, least_inside: float) -> str:
@@ -428,7 +485,7 @@ def _doubt(job: Job, found: Fit, index: int, verdict: str, least_inside: float) 
 def _unlike_a_copy(found: Fit, index: int, first: Support) -> str:
     """With no number to stop at, a pose must stand out, and fit as the first copy did.
 
-    If molecules bend, this search's best pose stands for that copy, and `_objection` compares them later.
+    If molecules bend, this search's best pose stands for that copy, and `lesser_copies` compares them later.
     """
     own = found.support.take([index])
     shared = (own.of_residues & first.of_residues).sum() / max(own.of_residues.sum(), 1)
@@ -445,19 +502,3 @@ def _lacks_a_chain(job: Job, placement: Placement) -> bool:
         return False
     supported = job.supported(placement)
     return any(supported[residues].mean() < LEAST_SUPPORTED for residues in chains)
-
-
-def _objection(job: Job, placement: Placement, found_by: Domain, everything: Sequence[Placement]) -> str:
-    """What speaks against a new placement now that it is bent, if anything does."""
-    if job.support(placement, found_by.residues).shares[0] < LEAST_SUPPORTED:
-        return "the map bears out too little of it"
-    copies = [other for other in everything if other.molecule is placement.molecule]
-    if placement.molecule.copies or len(copies) == 1:
-        return ""
-    # With no number to stop at, a chain would also take its look-alikes' sites. It bends to fit those, so
-    # its domains are judged in the input's shape.
-    for leaf in found_by.leaves:
-        fits = {copy: job.support(copy.unbent(leaf), leaf.residues).well_fitting[0] for copy in copies}
-        if fits[placement] >= LIKE_ITS_COPIES * max(fits.values()):
-            return ""
-    return UNLIKE_ITS_COPIES

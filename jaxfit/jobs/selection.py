@@ -10,7 +10,6 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 from jaxfit.jobs.fit import Fit
 from jaxfit.jobs.job import Job
-from jaxfit.jobs.judge import AS_THE_BEST
 from jaxfit.maps.simulation import share_within
 from jaxfit.models.body import Body, Poses, make_body
 from jaxfit.models.domains import Domain
@@ -115,25 +114,6 @@ def overlap_shares(a: Body, a_poses: Poses, b: Body, b_poses: Poses) -> np.ndarr
         offsets_xyz = a_poses.take(first).place(a.landmarks_xyz) - b_poses.centres_xyz[second, None]
         shares[first, second] = share_within(b, offsets_xyz @ b_poses.rotations[second])
     return shares
-
-
-def best_confident(
-    confident: Sequence[Candidate], doubtful: Sequence[Candidate], copies: Mapping[Molecule, int]
-) -> list[Candidate]:
-    """`best_set` of the confident fits. Where they have a choice of sites, they leave the doubtful theirs.
-
-    Otherwise a look-alike that happens to be confident first would take a site that another needs.
-    """
-
-    def contests(one: Candidate, other: Candidate) -> bool:
-        is_as_good = one.finding.score > AS_THE_BEST * other.finding.score
-        return one.molecule is not other.molecule and is_as_good and one.clashes_with(other)
-
-    alone = best_set(confident, copies)
-    if not (rivals := [one for one in doubtful if any(contests(one, other) for other in confident)]):
-        return alone
-    beside = [one for one in best_set([*confident, *rivals], copies) if one in confident]
-    return beside if len(beside) == len(alone) else alone
 
 
 def best_set(candidates: Sequence[Candidate], copies: Mapping[Molecule, int]) -> list[Candidate]:

@@ -50,6 +50,7 @@ class Support(NamedTuple):
     correlations: np.ndarray  # (poses,): of the whole body, in the band
     well_fitting: np.ndarray  # (poses,): the local correlation that its best part reaches
     of_residues: np.ndarray  # (poses, residues): whether each is supported
+    left_over: np.ndarray  # (poses,): the map's variance under the body, less what the body explains
 
     @property
     def shares(self) -> np.ndarray:
@@ -113,7 +114,9 @@ def measure_support(target: Target, body: Body, poses: Poses, resolution: float 
     supported = local > np.maximum(FAIR_SHARE * well_fitting[:, None], LEAST_CORRELATION)
     if body.residues:
         supported = _by_majority(supported, body.residues.chains)
-    return Support(correlations[:, 0], well_fitting, supported)
+    return Support(
+        correlations[:, 0], well_fitting, supported, variance[:, 0] * (1 - correlations[:, 0] ** 2)
+    )
 
 
 def _parts(whole: FilteredMap, poses: Poses, points_xyz: np.ndarray) -> Iterator[tuple[FilteredMap, Poses]]:

@@ -25,6 +25,7 @@ class Finding(NamedTuple):
     resolution: float | None = None  # Å, at which it was judged; by default the map's
     precision: float = math.nan  # Å, of a sampled pose
     margin: float = math.nan  # nats, likewise
+    rival: str = ""  # the name of a model that explains the site about as well
 
 
 @dataclass(frozen=True, eq=False)

@@ -188,6 +188,11 @@ def compare_placements(
     )
 
 
+def misfit_of(comparison: Comparison, placements: Sequence[Placement]) -> float:
+    """In nats. Those of two assemblies in one comparison differ by their log-likelihood ratio."""
+    return comparison.misfit(*_weighed_points(comparison.band, untie(placements)))
+
+
 def _weighed_points(band: Band, copies: Sequence[Placement]) -> tuple[np.ndarray, np.ndarray]:
     """Where the atoms or beads lie, and the masses with which the map is to show them.
 

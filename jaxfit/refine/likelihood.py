@@ -33,7 +33,7 @@ from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.spectra import frequencies
 from jaxfit.refine.moves import HasFrames, Table
 from jaxfit.runtime import devices
-from jaxfit.runtime.devices import same_on_all_hosts
+from jaxfit.runtime.devices import in_single_precision, same_on_all_hosts
 
 VOXELS_PER_RESOLUTION = 2.4  # the splines' aliases are then a few per cent at the last shell
 SHELLS = 16
@@ -177,6 +177,13 @@ class Comparison(NamedTuple):
             np.average(np.delete(self.correlations, HELD_OUT), weights=np.delete(self.counts, HELD_OUT))
         )
 
+    def misfit(self, positions_xyz: np.ndarray, masses: np.ndarray) -> float:
+        """Of other points (n, 3), in nats, under the gain and the noise that were measured."""
+        size = round_up(len(masses), per_octave=1)
+        points = in_single_precision((pad_to(positions_xyz, size).T, pad_to(masses, size)[None]))
+        with jax.enable_x64(False):
+            return float(same_on_all_hosts(devices.jitted(_misfit)(self.weighted, *points)))
+
     def overlaps(self, distances: np.ndarray, filters: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         """The product of the weighted densities of two unit masses, at distances in Å:
 
@@ -189,6 +196,10 @@ class Comparison(NamedTuple):
         cycles = (np.arange(len(gains)) + 0.5) * step
         waves = np.sinc(2 * np.outer(cycles, distances / self.band.density.voxel_size))
         return filters(cycles) * gains**2 * 4 * np.pi * cycles**2 * step @ waves
+
+
+def _misfit(weighted: WeightedMap, points_xyz: Array, masses: Array) -> Array:
+    return weighted.misfit_and_slopes(points_xyz, masses)[0]
 
 
 def compare(

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 import jaxfit
 from jaxfit.cli import main
 from jaxfit.cli.build import split_copies
-from jaxfit.jobs.selection import Candidate, best_confident, best_set, parts_of
+from jaxfit.jobs.selection import Candidate, best_set, parts_of
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import simulate_density
 from jaxfit.models.body import Poses, make_body
@@ -119,19 +119,6 @@ def test_the_best_set_is_not_the_greedy_one():
     middle, left, right = at(0, 0.9), at(-13, 0.8), at(13, 0.8)
     assert best_set([middle, left, right], {molecule: 2}) == [left, right]
     assert best_set([middle, left, right], {molecule: 1}) == [middle]
-
-
-def test_a_confident_fit_leaves_a_doubtful_look_alike_its_site_if_it_has_another():
-    sure, unsure = (make_molecule(planted.model()) for _ in range(2))
-
-    def at(molecule, z, score):
-        poses = Poses(np.eye(3)[None], np.array([[0, 0, z]]), np.array([score]))
-        return Candidate(parts_of(molecule)[0], poses, Finding(score=score))
-
-    taken, own, rival = at(sure, 0, 0.78), at(sure, 40, 0.77), at(unsure, 0, 0.80)
-    assert best_confident([taken, own], [], {sure: 1, unsure: 1}) == [taken]
-    assert best_confident([taken, own], [rival], {sure: 1, unsure: 1}) == [own]
-    assert best_confident([taken], [rival], {sure: 1, unsure: 1}) == [taken]
 
 
 @pytest.mark.slow

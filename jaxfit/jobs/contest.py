@@ -1,0 +1,240 @@
+"""Which protein a site holds. A search judges one model by itself, and a look-alike passes that test too.
+
+Two rules follow the searches. docs/verdicts.md has the reasons.
+
+1. `contest`: every model that looks like the holder of a site is put there and bent. The sites go to the
+   models that make the map likeliest, and a body whose site another explains about as well is in doubt.
+2. `lesser_copies`: of a model whose copies the map is to count, one that fits clearly worse than the best,
+   even once it is bent, lies in a relative's site.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations, compress
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import Bounds, LinearConstraint, milp
+
+from jaxfit.jobs.job import Job
+from jaxfit.jobs.judge import fisher_z
+from jaxfit.jobs.selection import Candidate
+from jaxfit.models.domains import Domain
+from jaxfit.models.molecule import MOST_COPIES, Molecule, per_molecule
+from jaxfit.models.placement import Placement
+from jaxfit.models.relatives import SAME_PROTEIN, Alignment, align, laid_over, share_a_fold
+from jaxfit.refine.bending import compare_placements, misfit_of
+from jaxfit.runtime import threads
+
+SIMILAR_MASS = 2.0  # a ratio; a model that differs by more cannot explain a site about as well
+SAME_CENTRE = 0.5  # radii of gyration between two bodies in one site
+LIKE_SCORE = 0.8  # of the holder's, which a search must have given to a model of another fold
+# A lead over a rival is clear from so many nats, which noise does not give; and from this share of all that
+# the holder explains, since in a sharp map the small errors of two models weigh more than the noise.
+CLEAR_NATS, CLEAR_SHARE = 10.0, 0.05
+HOPELESS = 0.5  # of what the holder explains; bending has never brought back a rival that lacked as much
+
+# Once it is bent, a copy in another conformation has a domain with at least 0.94 of the best copy's
+# correlation. At 4 to 8 Å, a paralogue's site gives 0.87 to 0.92. Below the second limit, nothing excuses it.
+LIKE_THE_BEST, UNLIKE_THE_BEST = 0.92, 0.75
+STANDARD_ERRORS = 3.0  # by which two correlations must differ
+MORE_LEFT_OVER = 1.1  # of the variance that the best copy leaves; a copy that is only fainter leaves no more
+
+
+class Outcome(NamedTuple):
+    placements: list[Placement]  # site by site; one that has kept its site is the same object
+    rivals: dict[Placement, Molecule]  # of those that are in doubt, the closest
+
+
+class Likenesses(NamedTuple):
+    """Between different proteins of similar mass."""
+
+    relatives: dict[tuple[Molecule, Molecule], Alignment]  # in both orders
+    strangers: set[tuple[Molecule, Molecule]]  # likewise; they may still look alike in a coarse map
+
+
+def find_likenesses(molecules: Sequence[Molecule]) -> Likenesses:
+    """Two models of one protein are no rivals: whichever holds a site, the answer is the same."""
+    found, masses = Likenesses({}, set()), {one: one.masses[one.is_core].sum() for one in molecules}
+    for a, b in combinations(molecules, 2):
+        if max(masses[a], masses[b]) > SIMILAR_MASS * min(masses[a], masses[b]):
+            continue
+        if not share_a_fold(a, b, alignment := align(a, b)):
+            found.strangers.update([(a, b), (b, a)])
+        elif alignment.identity < SAME_PROTEIN:
+            found.relatives.update({(a, b): alignment, (b, a): alignment.reversed()})
+    return found
+
+
+def contest(
+    job: Job, placements: Sequence[Placement], likenesses: Likenesses, fits: Sequence[Candidate]
+) -> Outcome:
+    """`fits` are the believable ones of all searches, which show where a model of another fold fits too."""
+    rivals = {
+        (site, rival): laid
+        for site, holder in enumerate(placements)
+        for rival, laid in _rivals(job, holder, likenesses, fits)
+    }
+    if not rivals:
+        return Outcome(list(placements), {})
+    loose_job, holders = _bendable_job(job), list(map(_bendable, placements))
+    leads, explained = _leads(loose_job, holders, rivals)
+    if close := {key: laid for key, laid in rivals.items() if leads[key] < HOPELESS * explained[key[0]]}:
+        holders = holders if job.bends else loose_job.settle(holders)
+        rivals |= (close := _bent_in_turn(loose_job, holders, close))
+        bent_leads, bent_explained = _leads(loose_job, holders, close)
+        leads, explained = leads | bent_leads, explained | bent_explained
+
+    options = {(site, holder.molecule): 0.0 for site, holder in enumerate(placements)} | leads
+    winners, least = _assignment(placements, options)
+    outcome = Outcome([], {})
+    for site, winner in enumerate(winners):
+        holder = placements[site]
+        placed = holder if winner is holder.molecule else _as_model(rivals[site, winner], winner)
+        outcome.placements.append(placed)
+        if others := {
+            rival: lead for (at, rival), lead in options.items() if at == site and rival is not winner
+        }:
+            closest = min(others, key=others.__getitem__)
+            without = {key: lead for key, lead in options.items() if key != (site, winner)}
+            margin = min(others[closest] - options[site, winner], _assignment(placements, without)[1] - least)
+            if margin < max(CLEAR_NATS * holder.copies, CLEAR_SHARE * explained[site]):
+                outcome.rivals[placed] = closest
+    return outcome
+
+
+def _rivals(
+    job: Job, holder: Placement, likenesses: Likenesses, fits: Sequence[Candidate]
+) -> Iterator[tuple[Molecule, Placement]]:
+    """Each is laid into the holder's site: a relative by its sequence, and any other by its own fit."""
+    for rival in job.molecules:
+        if alignment := likenesses.relatives.get((rival, holder.molecule)):
+            yield rival, laid_over(_bendable_molecule(rival), holder, alignment)
+    site_xyz = holder.anchors_xyz[holder.is_seen & holder.molecule.is_core]
+    centre_xyz, reach = site_xyz.mean(0), SAME_CENTRE * np.sqrt(site_xyz.var(0).sum())
+    as_good = [fit for fit in fits if fit.finding.score > LIKE_SCORE * holder.finding.score]
+    for fit in sorted(as_good, key=lambda fit: fit.finding.score):  # the best of each model comes last
+        if (fit.molecule, holder.molecule) in likenesses.strangers:
+            for mate in np.flatnonzero(np.linalg.norm(fit.poses.centres_xyz - centre_xyz, axis=1) < reach):
+                laid = replace(fit, poses=fit.poses.take([int(mate)])).placement()
+                yield fit.molecule, _bendable(replace(laid, mates=holder.mates))
+
+
+Entries = dict[tuple[int, Molecule], Placement]  # by the site's index and the model
+
+
+def _leads(
+    job: Job, holders: list[Placement], rivals: Entries
+) -> tuple[dict[tuple[int, Molecule], float], dict[int, float]]:
+    """The nats by which the misfit rises with each rival in its site, and with each of those sites empty."""
+    with job.monitor.stage("judge"):
+        comparison = compare_placements(job.band(holders), holders)
+
+        def misfit_with(site: int, *instead: Placement) -> float:
+            return misfit_of(comparison, [*holders[:site], *instead, *holders[site + 1 :]])
+
+        misfit = misfit_of(comparison, holders)
+        leads = threads.side_by_side(lambda key: misfit_with(key[0], rivals[key]) - misfit, list(rivals))
+        sites = sorted({site for site, _ in rivals})
+        explained = threads.side_by_side(
+            lambda site: misfit_with(site, _unseen(holders[site])) - misfit, sites
+        )
+    return dict(zip(rivals, leads, strict=True)), dict(zip(sites, explained, strict=True))
+
+
+def _unseen(placement: Placement) -> Placement:
+    return placement.hiding(placement.is_seen)
+
+
+def _bent_in_turn(job: Job, holders: list[Placement], rivals: Entries) -> Entries:
+    """In each turn, every site takes one of its rivals, and all bend together."""
+    bent: Entries = {}
+    while turn := {key[0]: key for key in rivals if key not in bent}:
+        settled = job.settle(
+            [rivals[turn[site]] if site in turn else one for site, one in enumerate(holders)]
+        )
+        bent |= {key: settled[site] for site, key in turn.items()}
+    return bent
+
+
+def _assignment(
+    sites: Sequence[Placement], options: dict[tuple[int, Molecule], float]
+) -> tuple[list[Molecule], float]:
+    """One model for each site, within the numbers of copies, and the least sum of nats, which may be ∞."""
+    keys = sorted(options, key=lambda key: key[0])
+    indices, molecules = np.array([site for site, _ in keys]), [molecule for _, molecule in keys]
+    copies, counted = np.array([sites[site].copies for site in indices]), list(dict.fromkeys(molecules))
+    uses = [copies * [one is molecule for one in molecules] for molecule in counted]
+    found = milp(
+        [options[key] for key in keys],
+        integrality=1,
+        bounds=Bounds(0, 1),
+        constraints=[
+            LinearConstraint(indices == np.arange(len(sites))[:, None], 1, 1),
+            LinearConstraint(uses, ub=[molecule.copies or MOST_COPIES for molecule in counted]),
+        ],
+    )
+    if not found.success:
+        return [], np.inf
+    return [molecule for molecule, share in zip(molecules, found.x, strict=True) if share > 0.5], found.fun
+
+
+def lesser_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:
+    """Those that fit clearly worse than the best copy in every domain. Rigid ones are bent to be sure."""
+    lesser = _lesser(job, placements)
+    if lesser.any() and not job.bends:
+        loose_job = _bendable_job(job)
+        lesser = _lesser(loose_job, loose_job.settle(list(map(_bendable, placements))))
+    return list(compress(placements, lesser))
+
+
+def _lesser(job: Job, placements: Sequence[Placement]) -> np.ndarray:
+    lesser = np.zeros(len(placements), bool)
+    for molecule in (one for one in job.molecules if one.copies is None):
+        own = [index for index, one in enumerate(placements) if one.molecule is molecule]
+        lesser[own] = len(own) > 1
+        for leaf in molecule.tree.leaves:
+            if lesser[own].any():
+                lesser[own] &= _fit_worse(job, [placements[index] for index in own], leaf)
+    return lesser
+
+
+def _fit_worse(job: Job, copies: Sequence[Placement], domain: Domain) -> np.ndarray:
+    """For each copy, whether this domain of it fits clearly worse than that of the best does."""
+    supports = threads.side_by_side(lambda copy: job.support(copy, domain.residues), copies)
+    correlations, left_over = np.array([(one.correlations[0], one.left_over[0]) for one in supports]).T
+    z = fisher_z(correlations, copies[0].molecule.masses[domain.residues].sum(), job.target.resolution)
+    best = correlations.argmax()
+    is_worse = (correlations < LIKE_THE_BEST * correlations[best]) & (z[best] - z > STANDARD_ERRORS)
+    is_worse &= left_over > MORE_LEFT_OVER * left_over[best]
+    return is_worse | (correlations < UNLIKE_THE_BEST * correlations[best])
+
+
+# Rigid models are compared as `build` would bend them, or the one in the right conformation would always win.
+
+
+def _bendable_molecule(molecule: Molecule) -> Molecule:
+    return _loosened(molecule) if molecule.is_rigid else molecule
+
+
+@per_molecule
+def _loosened(molecule: Molecule) -> Molecule:
+    return replace(molecule, is_rigid=False)
+
+
+def _bendable(placement: Placement) -> Placement:
+    return replace(placement, molecule=_bendable_molecule(placement.molecule))
+
+
+def _bendable_job(job: Job) -> Job:
+    """Without the links, which would pull a rival out of the site."""
+    if job.bends and not job.links:
+        return job
+    return replace(job, molecules=list(map(_bendable_molecule, job.molecules)), links=())
+
+
+def _as_model(bent: Placement, molecule: Molecule) -> Placement:
+    """Rigid again, if the molecule is."""
+    if not molecule.is_rigid:
+        return bent
+    return replace(bent.unbent(bent.molecule.tree), molecule=molecule, is_seen=~molecule.loose)

@@ -1,0 +1,84 @@
+"""Molecules that share a fold: which of their residues correspond, and how one is laid over the other."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import gemmi
+import numpy as np
+
+from jaxfit.models.model import nearest_rotation
+from jaxfit.models.molecule import Molecule, per_molecule
+from jaxfit.models.placement import Placement, as_given
+
+SAME_PROTEIN = 0.95  # the identity of two constructs or isoforms, which no map tells apart
+SPANS = (12, 20, 32, 50)  # residues along the chain: more than one helix spans, and less than a domain
+SAME_DISTANCE = 1.5  # Å
+SAME_FOLD = 1 / 3  # of the distances over those spans; paralogues keep 0.4 to 0.9, and strangers under 0.25
+OUTLYING = 3.0  # Å; a residue that lies further from its partner hardly counts in a superposition
+ROUNDS = 6  # of weighing the residues anew
+FEWEST_PAIRS = 20  # that superpose a domain by itself
+
+
+class Alignment(NamedTuple):
+    pairs: np.ndarray  # (2, n): the residues of two molecules that correspond
+    identity: float  # the share of those that are of one kind
+
+    def reversed(self) -> "Alignment":
+        return self._replace(pairs=self.pairs[::-1])
+
+
+@per_molecule
+def _sequence(molecule: Molecule) -> tuple[np.ndarray, np.ndarray]:
+    """The residues of the core's polymers, and their names."""
+    residues = np.flatnonzero(molecule.is_core & molecule.is_polymer)
+    return residues, molecule.atoms.residue_names[molecule.anchor_atoms[residues]].astype(str)
+
+
+def align(a: Molecule, b: Molecule) -> Alignment:
+    """By sequence, with BLOSUM62."""
+    (residues_a, names_a), (residues_b, names_b) = _sequence(a), _sequence(b)
+    found = gemmi.align_string_sequences(names_a.tolist(), names_b.tolist(), [], gemmi.AlignmentScoring("b"))
+    rows = found.add_gaps("x" * len(names_a), 1), found.add_gaps("x" * len(names_b), 2)
+    is_filled = np.array([np.frombuffer(row.encode(), "S1") == b"x" for row in rows])
+    in_a, in_b = (is_filled.cumsum(1) - 1)[:, is_filled.all(0)]
+    identity = np.count_nonzero(names_a[in_a] == names_b[in_b]) / max(len(in_a), 1)
+    return Alignment(np.array([residues_a[in_a], residues_b[in_b]]), identity)
+
+
+def share_a_fold(a: Molecule, b: Molecule, alignment: Alignment) -> bool:
+    """Any two sequences can be aligned, but only relatives keep the aligned residues' distances."""
+    points_xyz = np.array([a.anchors_xyz[alignment.pairs[0]], b.anchors_xyz[alignment.pairs[1]]])
+    distances = np.hstack([np.linalg.norm(points_xyz[:, n:] - points_xyz[:, :-n], axis=2) for n in SPANS])
+    return np.count_nonzero(abs(distances[0] - distances[1]) < SAME_DISTANCE) > SAME_FOLD * distances.shape[1]
+
+
+def laid_over(molecule: Molecule, placement: Placement, alignment: Alignment) -> Placement:
+    """The molecule in a relative's place, domain by domain. The alignment is from it to that relative.
+
+    What corresponds to residues that the map does not show is hidden too.
+    """
+    own, theirs = alignment.pairs
+    old_xyz, new_xyz = molecule.anchors_xyz[own], placement.anchors_xyz[theirs]
+    is_seen = placement.is_seen[theirs]
+    laid = as_given(molecule)
+    for domain in molecule.tree.walk():  # a domain with too few partners stays as its parent put it
+        members = molecule.members(domain)
+        if (used := members[own] & is_seen).sum() >= FEWEST_PAIRS or domain is molecule.tree:
+            used = used if used.any() else members[own]
+            laid = laid.straightened(members).moved(*_superposition(old_xyz[used], new_xyz[used]), members)
+    for leaf in molecule.tree.leaves:
+        if (partners := is_seen[molecule.members(leaf)[own]]).size and partners.mean() < 0.5:
+            laid = laid.hiding(molecule.members(leaf))
+    return replace(laid, mates=placement.mates, finding=placement.finding)
+
+
+def _superposition(old_xyz: np.ndarray, new_xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rotation and translation that fit the points that agree, whatever is misaligned."""
+    weights = np.ones(len(old_xyz))
+    for _ in range(ROUNDS):
+        old_centre_xyz, new_centre_xyz = (np.average(xyz, 0, weights) for xyz in (old_xyz, new_xyz))
+        rotation = nearest_rotation(old_xyz, weights[:, None] * (new_xyz - new_centre_xyz))
+        translation_xyz = new_centre_xyz - rotation @ old_centre_xyz
+        misses = np.linalg.norm(old_xyz @ rotation.T + translation_xyz - new_xyz, axis=1)
+        weights = 1 / (1 + (misses / OUTLYING) ** 2) ** 2
+    return rotation, translation_xyz
