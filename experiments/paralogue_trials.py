@@ -5,9 +5,9 @@
 `--part 3/16` runs a sixteenth of the trials, and several outputs that exist already are only summed up.
 
 A map is simulated from all the chains of a family, at 3-25 Å and with noise. The placer of `assemble` or of
-`build` is then given every protein, with or without numbers of copies, or only one of them. The starting models are other
-conformations where there are any, and are otherwise bent by smooth waves. Predicted paralogues, which have no
-complex, are laid side by side in a ring of four.
+`build` is then given every protein, with or without numbers of copies, or only one of them. The starting
+models are other conformations where there are any, and are otherwise bent by smooth waves. Predicted
+paralogues, which have no complex, are laid side by side in a ring of four.
 """
 
 import argparse

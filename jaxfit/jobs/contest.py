@@ -136,14 +136,8 @@ def _leads(
         misfit = misfit_of(comparison, holders)
         leads = threads.side_by_side(lambda key: misfit_with(key[0], rivals[key]) - misfit, list(rivals))
         sites = sorted({site for site, _ in rivals})
-        explained = threads.side_by_side(
-            lambda site: misfit_with(site, _unseen(holders[site])) - misfit, sites
-        )
+        explained = threads.side_by_side(lambda site: misfit_with(site) - misfit, sites)
     return dict(zip(rivals, leads, strict=True)), dict(zip(sites, explained, strict=True))
-
-
-def _unseen(placement: Placement) -> Placement:
-    return placement.hiding(placement.is_seen)
 
 
 def _bent_in_turn(job: Job, holders: list[Placement], rivals: Entries) -> Entries:

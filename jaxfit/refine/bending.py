@@ -190,7 +190,10 @@ def compare_placements(
 
 def misfit_of(comparison: Comparison, placements: Sequence[Placement]) -> float:
     """In nats. Those of two assemblies in one comparison differ by their log-likelihood ratio."""
-    return comparison.misfit(*_weighed_points(comparison.band, untie(placements)))
+    nothing = np.zeros((1, 3)), np.zeros(1)
+    return comparison.misfit(
+        *(_weighed_points(comparison.band, untie(placements)) if placements else nothing)
+    )
 
 
 def _weighed_points(band: Band, copies: Sequence[Placement]) -> tuple[np.ndarray, np.ndarray]:
