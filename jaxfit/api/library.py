@@ -24,6 +24,7 @@ from jaxfit.io.predictors import find_pae
 from jaxfit.maps.target import Room, Target
 from jaxfit.models.body import Body, body_of_atoms
 from jaxfit.models.model import AtomicModel
+from jaxfit.models.molecule import Molecule, make_molecule
 from jaxfit.models.placement import as_given
 from jaxfit.models.reading import Contents, select_atoms
 from jaxfit.runtime.monitor import Monitor
@@ -94,6 +95,10 @@ class Library:
 
     def model(self, name: str) -> AtomicModel:
         return replace(self._read_again(name).model(), name=name)
+
+    def molecule(self, name: str) -> Molecule:
+        """The residues that the part was searched with, so that it can be bent."""
+        return make_molecule(self._read_again(name).searched())
 
     def body(self, name: str) -> Body:
         """A new one each time, so that what a fit keeps with its body does not stay in memory too."""
@@ -190,6 +195,7 @@ class _Part(NamedTuple):
 
     body: Body
     model: Callable[[], AtomicModel]  # only the few that are written need theirs
+    searched: Callable[[], AtomicModel]  # without a prediction's loose residues
     has_domains: bool = False  # which are parts too
 
 
@@ -215,13 +221,13 @@ class _Reader(NamedTuple):
         """The molecule, or every node of the tree that `build` would search with; and the warnings."""
         if not (contents.is_prediction if self.domains is None else self.domains):
             model = without_strays(contents.model(self.min_plddt))
-            return {one.name: _Part(body_of_atoms(model), lambda: model)}, model.warnings
+            return {one.name: _Part(body_of_atoms(model), lambda: model, lambda: model)}, model.warnings
         (molecule,), parts = molecules_of([(one, contents)], min_plddt=self.min_plddt), {}
         for domain in molecule.tree.walk():
             ranges = molecule.labels.ranges(np.isin(np.arange(len(molecule.loose)), domain.residues))
             cut_out = partial(select_atoms, molecule.model, chains=ranges.split())
             name = f"{one.name} {ranges}"
-            part = _Part(as_given(molecule).body(domain.residues), cut_out, bool(domain.children))
+            part = _Part(as_given(molecule).body(domain.residues), cut_out, cut_out, bool(domain.children))
             if domain is molecule.tree and not self.domains:  # the user gave a model, and gets all of it back
                 name, part = one.name, part._replace(model=lambda: molecule.model)
             parts[name] = part

@@ -1,5 +1,6 @@
 """`jaxfit.screen`: a library of models ranked against one map."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import cast
@@ -12,9 +13,10 @@ from jaxfit.api.targets import Resolution, load_target, subtract_fixed
 from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
 from jaxfit.io.packed import Files
+from jaxfit.jobs.answer import NONE_OF_THESE, ask_side_chains, final_ranking, find_sites
 from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_voxel_size, explain_failure
 from jaxfit.jobs.first_pass import Sketch
-from jaxfit.jobs.ranking import find_answer, is_match
+from jaxfit.jobs.ranking import is_match
 from jaxfit.jobs.results import PlacedModel, Ranked, ScreenResult
 from jaxfit.jobs.screen import Funnel, Screener
 from jaxfit.maps.target import Target
@@ -101,7 +103,7 @@ def _screen(
 ) -> ScreenResult:
     monitor = log.monitor
     screener = Screener(target, library.whole, settings, monitor)
-    funnel = Funnel(screener, library.skip, monitor)
+    funnel = Funnel(screener, library.body, library.skip, monitor)
     if first_pass:
         sketches = library.prepared(
             screener.sketcher, workers if are_files(library.inputs, library.files) else None
@@ -111,7 +113,7 @@ def _screen(
     with monitor.stage("screen"):
         if first_pass:
             library.unpack(funnel.leaders(UNPACKED_LEADERS + settings.solutions))
-            funnel.fit_survivors(library.body, settings.solutions)
+            funnel.fit_survivors(settings.solutions)
         else:
             funnel.fit_fully(library.bodies())
     if not funnel.found:
@@ -119,21 +121,28 @@ def _screen(
         raise InputError(f"none of the {count} models can be used; the first: {reason}")
 
     q_values, found = funnel.q_values(), {name: funnel.found[name] for name in funnel.ranked()}
-    ranking = [
+    matches = {name: one for name, one in found.items() if is_match(one, q_values[name])}
+    proteins = library.proteins()
+    sites = ask_side_chains(find_sites(matches, library.body, proteins), library.molecule, target, monitor)
+    by_merit = [
         Ranked(name, one.merit, one.solution, q_values[name], one.fully_fitted) for name, one in found.items()
     ]
-    matches = {name: one for name, one in found.items() if is_match(one, q_values[name])}
-    answer = find_answer(matches, library.proteins())
+    ranking = final_ranking(by_merit, sites, proteins)
+    answer, margin = (sites[0].words, sites[0].margin) if sites else (NONE_OF_THESE, math.nan)
+    names = tuple(site.names for site in sites)
     best_significance = max(one.significance for one in found.values())
     log.hold(library.warnings())
-    log.add(_diagnose(target, library, ranking, best_significance, settings, monitor, hand_is_open=not fixed))
+    log.add(
+        _diagnose(target, library, by_merit, best_significance, settings, monitor, hand_is_open=not fixed)
+    )
     log.details |= {
         "models": len(library.inputs),
         "domains": sum(map(library.is_domain, found)),
         "skipped": len(library.skipped),
         "fully_fitted": sum(entry.fully_fitted for entry in ranking),
-        "answer": answer.words,
-        "sites": answer.sites,
+        "answer": answer,
+        "sites": names,
+        "margin": None if math.isnan(margin) else round(margin, 1),
         "predictions": origins(library.inputs),
     }
     return ScreenResult(
@@ -142,8 +151,9 @@ def _screen(
             PlacedModel(library.model(one.name), 1, one.solution) for one in ranking[: settings.solutions]
         ),
         skipped=tuple(library.skipped),
-        answer=answer.words,
-        sites=answer.sites,
+        answer=answer,
+        sites=names,
+        margin=margin,
         fixed=fixed,
         **vars(log.finish(library.whole, settings)),
     )

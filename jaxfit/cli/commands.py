@@ -84,17 +84,16 @@ def run_screen(args: argparse.Namespace) -> None:
 
 def _ranking_cells(rank: int, entry: Ranked) -> dict[str, object]:
     unjudged = {} if entry.fully_fitted else {"z-score": "", "supported": "", "verdict": "first pass"}
-    q_value = {} if math.isnan(entry.q_value) else {"q-value": f"{entry.q_value:.1g}"}
+    asked = {"q-value": f"{entry.q_value:.1g}", "sequence": entry.solution.sequence}
+    asked["nats"] = "" if math.isnan(entry.nats) else f"{entry.nats:.0f}"
     cells = {"rank": rank, "model": entry.name, "merit": f"{entry.merit:.1f}"}
-    return {**cells, **solution_cells(entry.solution), **unjudged, **q_value}
+    return {**cells, **solution_cells(entry.solution), **unjudged, **asked}
 
 
 def _print_answer(result: ScreenResult) -> None:
-    if not result.sites:
-        print("Answer: none of these. No model fits better than a wrong one can by chance.")
-        return
-    first, *others = (listed(site, SHOWN_NAMES, " or ") for site in result.sites)
-    print(f"Answer: {result.answer}: {first}")
+    first, *others = [listed(site, SHOWN_NAMES, " or ") for site in result.sites] or [""]
+    print(f"Answer: {result.answer}: {first}".removesuffix(": "))
+    print(result.explanation)
     if others:
         print(f"Elsewhere in the map: {listed(others, SHOWN_NAMES, '; ')}")
 

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from jaxfit.jobs.job import Job
-from jaxfit.jobs.judge import fisher_z
+from jaxfit.jobs.judge import CLEAR_NATS, fisher_z
 from jaxfit.jobs.selection import Candidate
 from jaxfit.models.domains import Domain
 from jaxfit.models.molecule import MOST_COPIES, Molecule, per_molecule
@@ -29,9 +29,9 @@ from jaxfit.runtime import threads
 SIMILAR_MASS = 2.0  # a ratio; a model that differs by more cannot explain a site about as well
 SAME_CENTRE = 0.5  # radii of gyration between two bodies in one site
 LIKE_SCORE = 0.8  # of the holder's, which a search must have given to a model of another fold
-# A lead over a rival is clear from so many nats, which noise does not give; and from this share of all that
-# the holder explains, since in a sharp map the small errors of two models weigh more than the noise.
-CLEAR_NATS, CLEAR_SHARE = 10.0, 0.05
+CLEAR_SHARE = (
+    0.05  # of what the holder explains; in a sharp map, the models' errors weigh more than the noise
+)
 HOPELESS = 0.5  # of what the holder explains; bending has never brought back a rival that lacked as much
 
 # Once it is bent, a copy in another conformation has a domain with at least 0.94 of the best copy's

@@ -1,16 +1,18 @@
 """How far a placement can be believed. Every command's verdicts begin and end here.
 
 A pose is first judged by how it was found: `Evidence.verdicts` for a search, by how far it stands out from
-the other poses, and `sampled_verdict` for sampling, by how widely it ranges. It is `contested` if
-another model explains its site about as well, as contest.py finds out. If it is then refined or bent,
+the other poses, and `sampled_verdict` for sampling, by how widely it ranges. It is `doubted` if
+it may be another protein, as contest.py and the side chains find out. If it is then refined or bent,
 `final_verdict` lowers that verdict to what the map shows where it ended. docs/verdicts.md has the reasons.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from jaxfit.chemistry.results import DISAGREES
 from jaxfit.jobs.results import Solution
 from jaxfit.maps.grids import values_at
 from jaxfit.maps.simulation import share_within
@@ -18,7 +20,6 @@ from jaxfit.maps.support import Support
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS
 from jaxfit.models.body import PROTEIN_DENSITY, Body, Poses
-from jaxfit.models.placement import Finding
 
 VERDICTS = ("confident", "ambiguous", "unreliable")
 SAME_SITE, SAME_SHAPE = 0.5, 0.95  # overlaps; above the second, poses differ by the body's own symmetry
@@ -86,6 +87,8 @@ CHANCE_OFFSET, CHANCE_SLOPE = 1.8, 0.72
 PRECISE, DETERMINED = 5.0, 10.0  # Å; the widest precisions of a confident and of an ambiguous body
 CLEAR_MARGIN = 15.0  # nats, or about three links
 
+CLEAR_NATS = 10.0  # by which the map must favour a model over a rival; noise does not give as many
+
 # Of a domain that was bent, which raises any correlation.
 CLEAR_SUPPORT = 0.7  # a domain that is in its place seldom has more than its loops unsupported
 NEARBY_CHANCE = 0.8  # the significance that chance reaches near a given place, and not in a whole map
@@ -97,9 +100,15 @@ def sampled_verdict(precision: float, margin: float) -> str:
     return "confident" if precision <= PRECISE and margin >= CLEAR_MARGIN else "ambiguous"
 
 
-def contested(finding: Finding, rival: str) -> Finding:
-    """Of a body whose site another model explains about as well."""
-    return finding._replace(verdict=finding.verdict.replace("confident", "ambiguous"), rival=rival)
+def doubted(verdict: str) -> str:
+    """Of a body that was found in its place, when something else speaks against it."""
+    return "ambiguous" if verdict == "confident" else verdict
+
+
+def with_sequence(solution: Solution, sequence: str) -> Solution:
+    """With what the side chains say of it."""
+    verdict = doubted(solution.verdict) if sequence == DISAGREES else solution.verdict
+    return replace(solution, verdict=verdict, sequence=sequence)
 
 
 def final_verdict(found_as: str, supported: float, unbent_significance: float | None = None) -> str:
@@ -109,7 +118,7 @@ def final_verdict(found_as: str, supported: float, unbent_significance: float | 
     significance when it is laid there in the input's shape.
     """
     if unbent_significance is None:
-        return "ambiguous" if found_as == "confident" and supported < MOSTLY else found_as
+        return doubted(found_as) if supported < MOSTLY else found_as
     if supported < MOSTLY:
         return "unreliable"
     is_clear = supported >= CLEAR_SUPPORT and unbent_significance >= NEARBY_CHANCE

@@ -28,7 +28,7 @@ from jaxfit.jobs.diagnosis import Diagnosis, explain_failure
 from jaxfit.jobs.fit import Fit, fit_body, glance, look_closer, quick_fit
 from jaxfit.jobs.hinges import Hinges, untied_where_broken
 from jaxfit.jobs.job import Job
-from jaxfit.jobs.judge import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, contested, shares_in_density
+from jaxfit.jobs.judge import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, doubted, shares_in_density
 from jaxfit.jobs.results import Solution
 from jaxfit.jobs.search import NO_BUDGET, PATIENT, USUAL, Search, rough_searches
 from jaxfit.jobs.selection import (
@@ -123,10 +123,11 @@ class Placing(NamedTuple):
         )
 
 
-def place_molecules(job: Job) -> Placing:
+def place_molecules(job: Job, *, fills_relatives: bool = False) -> Placing:
+    """With `fills_relatives`, an open molecule also takes the sites that fit it worse than its others."""
     if _is_hopeless(job):
         return Placing([], {molecule: [Refusal(ONLY_NOISE)] for molecule in job.molecules})
-    placer = _Placer(job, Hinges(job), _Remainder(job, []))
+    placer = _Placer(job, Hinges(job), _Remainder(job, []), fills_relatives)
     with threads.beside(lambda: job.symmetry):  # which the first searches do not need
         placer.place_all()
     placements, hinges = placer.placements, placer.hinges
@@ -204,6 +205,7 @@ class _Placer:
     job: Job
     hinges: Hinges
     remainder: _Remainder
+    fills_relatives: bool
     refusals: dict[Molecule, list[Refusal]] = field(default_factory=dict)
     fits: list[Candidate] = field(default_factory=list)  # the believable ones of all searches
     lesser_sites: list[Candidate] = field(default_factory=list)
@@ -256,12 +258,7 @@ class _Placer:
             while self._place_confident([part for part in self._wanted() if part.molecule in losers]):
                 pass
             placements = self.placements
-        return [
-            replace(one, finding=contested(one.finding, rival.name))
-            if (rival := outcome.rivals.get(one))
-            else one
-            for one in outcome.placements
-        ]
+        return [_with_rival(one, outcome.rivals.get(one)) for one in outcome.placements]
 
     def _wanted(self, rank: int = 0, *, needs_room: bool = True) -> list[Part]:
         """Of each molecule that may have more copies, the part of this rank if it is worth a search."""
@@ -459,15 +456,21 @@ class _Placer:
             list(new),
         )
         wrong = {one: UNSUPPORTED for one, share in zip(new, shares, strict=True) if share < LEAST_SUPPORTED}
-        lesser = [
-            one for one in lesser_copies(job, [one for one in placements if one not in wrong]) if one in new
-        ]
+        sound = [] if self.fills_relatives else [one for one in placements if one not in wrong]
+        lesser = [one for one in lesser_copies(job, sound) if one in new]
         self.lesser_sites += [new[one] for one in lesser]
         wrong |= dict.fromkeys(lesser, UNLIKE_ITS_COPIES)
         for placement, objection in wrong.items():
             self._dismissed.append((new[placement], objection))
             self.refusals[placement.molecule] = [Refusal(objection)]
         return [one for one in placements if one not in wrong]
+
+
+def _with_rival(placement: Placement, rival: Molecule | None) -> Placement:
+    if rival is None:
+        return placement
+    finding = placement.finding
+    return replace(placement, finding=finding._replace(verdict=doubted(finding.verdict), rival=rival.name))
 
 
 def _doubt(job: Job, found: Fit, index: int, verdict: str, least_inside: float) -> str:

@@ -31,6 +31,7 @@ class Solution:
     unsupported: str = ""  # the ranges of the others, as "A:191-376 B:5-20"
     precision: float = math.nan  # Å, over the ensemble; NaN unless the pose was sampled
     margin: float = math.nan  # nats by which a sampled pose beats the best one elsewhere
+    sequence: str = ""  # "agrees", "disagrees" or "untested", where the side chains were asked
 
     def move(self, positions_xyz: Real[np.ndarray, "*points 3"]) -> Float[np.ndarray, "*points 3"]:
         """Where points of the input lie under this placement.
@@ -170,8 +171,9 @@ class Ranked:
     name: str
     merit: float  # what the ranking goes by
     solution: Solution
-    q_value: float = math.nan  # the false-discovery rate at which it is accepted; NaN in a small library
+    q_value: float = math.nan  # the false-discovery rate at which it is accepted
     fully_fitted: bool = True  # otherwise its pose is from the first pass, and has no z-score or support
+    nats: float = math.nan  # by which the side chains favour its sequence over a random one, if it was built
 
 
 @summarised
@@ -180,9 +182,24 @@ class ScreenResult(Run):
     ranking: tuple[Ranked, ...]  # best first
     best: tuple[PlacedModel, ...]  # the first `settings.solutions` of the ranking, with their atoms
     skipped: tuple[tuple[str, str], ...]  # (name, reason)
-    answer: str = ""  # about the first site: "identified" or "one of these"; or else "none of these"
+    answer: str = ""  # of the first site: "identified", "one of these" or "a relative of"; or "none of these"
     sites: tuple[tuple[str, ...], ...] = ()  # for each part of the map that is explained, its models
+    margin: float = math.nan  # nats by which the side chains favour the first site's leader over the second
     fixed: AtomicModel | None = None
+
+    @property
+    def explanation(self) -> str:
+        """How far the answer goes, in a sentence or two."""
+        if not self.sites:
+            return "No model fits better than a wrong one can by chance."
+        leader = next(entry for entry in self.ranking if entry.name == self.sites[0][0])
+        meaning = {
+            "agrees": "Its sequence agrees with the side chains in the map.",
+            "disagrees": "The map shows this fold, but its side chains are another protein's.",
+        }.get(leader.solution.sequence, "Only the fold was identified, since the sequence is untested.")
+        if math.isnan(self.margin):
+            return meaning
+        return f"The side chains put {leader.name} {self.margin:.0f} nats ahead of the next model. {meaning}"
 
     def _summary(self) -> Summary:
         facts = {

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import tee
+from itertools import count, tee
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,11 @@ from jaxfit.jobs.first_pass import FirstPass, Sketch
 from jaxfit.jobs.fit import Fit, fit_body, quick_fit
 from jaxfit.jobs.ranking import (
     MOST_SITES,
+    Background,
     SavedRows,
     Screened,
     body_digest,
+    decoy_of,
     fit_background,
     is_match,
     merit_of,
@@ -28,13 +30,14 @@ from jaxfit.jobs.ranking import (
 from jaxfit.jobs.results import Solution
 from jaxfit.jobs.search import QUICK, USUAL
 from jaxfit.maps.target import Target
-from jaxfit.models.body import Body
+from jaxfit.models.body import Body, Poses
 from jaxfit.refine.poses import BODIES
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.runtime.threads import in_order, task_count
 from jaxfit.settings import Settings
 
 Batch = dict[str, Sketch]
+NO_POSES = Poses(np.zeros((0, 3, 3)), np.zeros((0, 3)), np.zeros(0))
 
 
 class Entrant(NamedTuple):
@@ -65,6 +68,12 @@ class Screener:
             self.offer_state()
             yield found
 
+    def of_decoys(self, bodies: Sequence[Body], first_seed: int) -> list[Screened]:
+        """The first pass of one decoy for each body."""
+        decoys = list(map(decoy_of, bodies, count(first_seed)))
+        named = zip(map(str, count()), in_order(self.sketcher, decoys, task_count()), strict=False)
+        return [found for batch in self.first_pass(named) for found in batch.values()]
+
     def offer_state(self) -> None:
         self._saved.offer()
 
@@ -74,7 +83,7 @@ class Screener:
         if new := {name: one for name, one in batch.items() if name not in found}:
             fits = self._first.best_fits(list(new.values()))
             for (name, sketch), best in zip(new.items(), fits, strict=True):
-                found[name] = self._screened(sketch.body, best, 0.0, np.zeros((0, 3)), fully_fitted=False)
+                found[name] = self._screened(sketch.body, best, 0.0, NO_POSES, fully_fitted=False)
                 self._saved.put(sketch.digest, found[name])
         return {name: found[name] for name in batch}
 
@@ -88,8 +97,8 @@ class Screener:
         except (InputError, MemoryError) as error:
             return str(error) or "out of memory"
         (best,), significance = fit.solutions(self.whole, [0]), float(fit.evidence.significances[0])
-        sites_xyz = fit.poses.centres_xyz[np.array(fit.evidence.verdicts()) != "unreliable"]
-        found = self._screened(body, best, significance, sites_xyz, fully_fitted=True)
+        sites = fit.poses.take(np.array(fit.evidence.verdicts()) != "unreliable")
+        found = self._screened(body, best, significance, sites, fully_fitted=True)
         self._saved.put(digest, found)
         return found
 
@@ -108,11 +117,10 @@ class Screener:
         return fit_body(self.target, body, self.settings, budget=QUICK, seeds=seed)
 
     def _screened(
-        self, body: Body, best: Solution, significance: float, sites_xyz: np.ndarray, *, fully_fitted: bool
+        self, body: Body, best: Solution, significance: float, sites: Poses, *, fully_fitted: bool
     ) -> Screened:
-        size = float(body.masses.sum()), body.gyration_radius
         merit = merit_of(best, body, self.target.resolution)
-        return Screened(merit, significance, *size, best, sites_xyz, fully_fitted)
+        return Screened(merit, significance, float(body.masses.sum()), best, sites, fully_fitted)
 
 
 def batches(named: Iterable[tuple[str, Sketch]]) -> Iterator[Batch]:
@@ -126,15 +134,23 @@ def batches(named: Iterable[tuple[str, Sketch]]) -> Iterator[Batch]:
 
 
 PATIENCE = 12  # full fits in a row that find nothing
+FEWEST_WRONG, TOPPED_UP = 48, 64  # bodies in the background; with fewer, its spread is off by a fifth
 OFFER_GROWTH = 1.02  # of the rows from one offer of state to the next, since each offer copies them all
 
 
 class Funnel:
     """The results so far, by the name of each body."""
 
-    def __init__(self, screener: Screener, skip: Callable[[str, str], None], monitor: Monitor) -> None:
+    def __init__(
+        self,
+        screener: Screener,
+        body_of: Callable[[str], Body],
+        skip: Callable[[str, str], None],
+        monitor: Monitor,
+    ) -> None:
         """`skip(name, reason)` is called for each body that cannot be measured."""
-        self._screener, self._skip, self._monitor = screener, skip, monitor
+        self._screener, self._body_of, self._skip, self._monitor = screener, body_of, skip, monitor
+        self._decoys: list[Screened] = []
         self.found: dict[str, Screened] = {}
         self._favourite: str | None = None  # the most promising after the first pass
 
@@ -155,20 +171,20 @@ class Funnel:
         fits = self._screener.full_fits(entrants)
         self._keep((name for name, _ in for_names), fits)
 
-    def fit_survivors(self, body_of: Callable[[str], Body], shown: int) -> None:
+    def fit_survivors(self, shown: int) -> None:
         """The first `shown` of the ranking are fitted as well, since their poses will be written."""
         waiting, misses = self._most_promising_first(), 0
         self._favourite = next(iter(waiting), None)
         while waiting and misses < PATIENCE:
             batch, waiting = waiting[: PATIENCE - misses], waiting[PATIENCE - misses :]
-            self._fit_with_progress(batch, body_of)
-            q_values = self.q_values()
+            self._fit_with_progress(batch)
+            q_values = self.q_values() if self.found else {}
             for name in batch:
                 found = self.found.get(name)
                 is_hit = found and (found.solution.verdict == "confident" or is_match(found, q_values[name]))
                 misses = 0 if is_hit else misses + 1
         while batch := [name for name in self.ranked()[:shown] if not self.found[name].fully_fitted]:
-            self._fit_with_progress(batch, body_of)
+            self._fit_with_progress(batch)
 
     def leaders(self, count: int) -> list[str]:
         """So many of the most promising, and so many of the best: those that `fit_survivors` begins with."""
@@ -178,27 +194,29 @@ class Funnel:
         return sorted(self.found, key=lambda name: -self.found[name].merit)
 
     def q_values(self) -> dict[str, float]:
-        """NaN if too few bodies are left to be the background, which the confident ones are no part of."""
-        merits, masses = self._merits_and_masses()
-        unsure = [found.solution.verdict != "confident" for found in self.found.values()]
-        background = fit_background(merits[unsure], masses[unsure])
-        q_values = background.q_values(merits, masses) if background else np.full(len(merits), np.nan)
+        q_values = self._background().q_values(*_merits_and_masses(self.found.values()))
         return dict(zip(self.found, q_values.tolist(), strict=True))
 
     def _most_promising_first(self) -> list[str]:
-        merits, masses = self._merits_and_masses()
-        background, names = fit_background(merits, masses), list(self.found)
-        promise = background.excesses(merits, masses) if background else merits
+        if not (names := list(self.found)):
+            return []
+        promise = self._background().excesses(*_merits_and_masses(self.found.values()))
         return [names[index] for index in np.argsort(-promise, kind="stable")]
 
-    def _merits_and_masses(self) -> np.ndarray:
-        return np.reshape([(found.merit, found.mass) for found in self.found.values()], (-1, 2)).T
+    def _background(self) -> Background:
+        """Of the bodies that are not confident, and of as many decoys as those leave to be wanted."""
+        unsure = [found for found in self.found.values() if found.solution.verdict != "confident"]
+        if (wrong := len(unsure) + len(self._decoys)) < FEWEST_WRONG:
+            names = np.resize(sorted(self.found), TOPPED_UP - wrong).tolist()
+            bodies = {name: self._body_of(name) for name in set(names)}
+            self._decoys += self._screener.of_decoys([bodies[name] for name in names], len(self._decoys))
+        return fit_background(*_merits_and_masses(unsure + self._decoys))
 
-    def _fit_with_progress(self, names: Sequence[str], body_of: Callable[[str], Body]) -> None:
+    def _fit_with_progress(self, names: Sequence[str]) -> None:
         def named() -> Iterator[tuple[str, Body]]:
             for done, name in enumerate(names):
                 self._monitor.advance("fitting the best", done, len(names))
-                yield name, body_of(name)
+                yield name, self._body_of(name)
 
         self.fit_fully(named())
 
@@ -209,3 +227,7 @@ class Funnel:
                 self._skip(name, result)
             else:
                 self.found[name] = result
+
+
+def _merits_and_masses(rows: Iterable[Screened]) -> np.ndarray:
+    return np.transpose([(found.merit, found.mass) for found in rows])

@@ -270,8 +270,10 @@ def _write_screen_files(result: ScreenResult, folder: Path) -> list[str]:
         }
         | solution_cells(entry.solution)
         | {
-            "q_value": None if math.isnan(entry.q_value) else float(f"{entry.q_value:.3g}"),
+            "q_value": float(f"{entry.q_value:.3g}"),
             "pass": "full" if entry.fully_fitted else "first",
+            "sequence": entry.solution.sequence,
+            "nats": None if math.isnan(entry.nats) else round(entry.nats, 1),
         }
         for rank, entry in enumerate(result.ranking, 1)
     ]

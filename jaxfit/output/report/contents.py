@@ -160,11 +160,10 @@ def _score(result: ValidationResult) -> PageContents:
 
 def _screen(result: ScreenResult) -> PageContents:
     models = {rank: entry.model for rank, entry in enumerate(result.best, 1)}
-    with_q = any(math.isfinite(entry.q_value) for entry in result.ranking)
     rows = [
         Row(
             entry.name,
-            (rank, entry.name, float(entry.merit), *[f"{entry.q_value:.1g}"] * with_q),
+            (rank, entry.name, float(entry.merit), f"{entry.q_value:.1g}", entry.solution.sequence),
             entry.solution,
             models.get(rank),
             own_chains(models.get(rank)),
@@ -173,13 +172,13 @@ def _screen(result: ScreenResult) -> PageContents:
     ]
     skipped = f", {len(result.skipped):,} skipped" if result.skipped else ""
     named = f": {' or '.join(result.sites[0])}" if result.sites else ""
-    first = f" The answer is “{result.answer}”{named}." if result.answer else ""
+    first = f" The answer is “{result.answer}”{named}. {result.explanation}" if result.answer else ""
     return PageContents(
         job="screen",
         title=f"Library against {result.density.name}",
         summary=f"{_counted(len(rows), 'model', 'models')} ranked{skipped}.{first}",
         table_title="Ranking",
-        columns=("Rank", "Model", "Merit", *["q-value"] * with_q),
+        columns=("Rank", "Model", "Merit", "q-value", "Sequence"),
         rows=rows,
         verdicts=VERDICTS,
         chart_title="Merit across the library",
