@@ -22,10 +22,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import xlogy
 
+from jaxfit.io.fasta import read_records
 from jaxfit.io.writing import write_csv
 from jaxfit.motif import starts
 from jaxfit.motif.search import SITES_STEP, ladder
-from jaxfit.motif.sequences import DNA, count_background, load_sequences, read_records
+from jaxfit.motif.sequences import DNA, count_background, load_sequences
 from jaxfit.motif.windows import lay_out, rate_places, room
 from jaxfit.runtime import devices, process
 

@@ -37,7 +37,7 @@ def upward_imports(layer, source):
         if (layer, name[0]) == ("runtime", "hosts"):  # one layer: the exchange waits for the other hosts
             return False
         if "motif" in (layer, name[0]) and layer not in (name[0], "cli"):
-            return name[0] not in ("runtime", "summaries", "errors") and name[:2] != ("io", "streams")
+            return name[0] not in ("runtime", "summaries", "errors") and name[:2] != ("io", "fasta")
         return LAYERS.index(name[0]) < LAYERS.index(layer)
 
     return [".".join(name) for name in imported_names(source) if is_upward(name)]

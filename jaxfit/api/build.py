@@ -17,6 +17,7 @@ from jaxfit.api.targets import Resolution, load_target, subtract_fixed
 from jaxfit.chemistry.monomers import DictionarySource, read_dictionary
 from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
+from jaxfit.io.fasta import SequenceSource, file_of
 from jaxfit.jobs.assemble import assemble_molecules
 from jaxfit.jobs.atoms import without_plddt
 from jaxfit.jobs.build import build_molecules
@@ -25,12 +26,14 @@ from jaxfit.jobs.job import Job
 from jaxfit.jobs.links import carrier_in_place, rigid_carrier
 from jaxfit.jobs.results import AssemblyResult, BuildResult, Run
 from jaxfit.jobs.sampling import Sampling
+from jaxfit.jobs.sequences import judged_bodies, judged_copies, relatives_warning
 from jaxfit.jobs.validate import validate_assembly, validate_models
 from jaxfit.maps.target import Target
 from jaxfit.models.links import Carrier
 from jaxfit.models.molecule import Molecule
 from jaxfit.models.placement import as_given
 from jaxfit.runtime.monitor import Monitor
+from jaxfit.sequences.alignment import read_proteins
 from jaxfit.settings import Settings
 from jaxfit.symmetry import Symmetry, check_symmetry_name
 from jaxfit.symmetry.find import usable_symmetry
@@ -91,6 +94,9 @@ def assemble(
     bodies = tuple(body for _, body in rows)
     with log.monitor.stage("validate"):
         validation = validate_assembly(whole, bodies, job.fixed, voxel_size=assembly.diagnosis.voxel_size)
+    if validation:
+        bodies = judged_bodies(bodies, validation, first=int(job.fixed is not None))
+        log.hold(relatives_warning(validation.sequences))
     carriers = [
         rigid_carrier(model, row, body.solution) for row, (model, body) in enumerate(rows) if body.solution
     ]
@@ -120,6 +126,7 @@ def build(
     half_maps: Sequence[MapSource] | None = None,
     crosslinks: LinkSource | None = None,
     restraints: DictionarySource = None,
+    sequences: SequenceSource | None = None,
     seed: int = 0,
     _monitor: Monitor | None = None,
     **settings: object,
@@ -149,12 +156,17 @@ def build(
             chains that the searches do not find are sampled against the map and the links.
         restraints: CIF files with the ideal geometry of ligands. Others are looked up in the folder that
             CLIBD_MON names, and failing that they keep the geometry that they have.
+        sequences: A FASTA file, or a dict of letters by name. They are ranked for each chain, and a chain
+            whose own sequence disagrees with the map takes the best.
         seed: Of the sampling.
         **settings: The options of the search in docs/fitting.md, but for `hand`, `solutions`, `refine`
             and `precision`.
     """
     chosen, seed = make_settings(settings, half_maps, but=NOT_FOR_BUILD), _checked_options(symmetry, seed)
-    log = RunLog(_monitor, map, models, mask, fixed, half_maps, crosslinks, pae, restraints)
+    log = RunLog(
+        _monitor, map, models, mask, fixed, half_maps, crosslinks, pae, restraints, file_of(sequences)
+    )
+    proteins = None if sequences is None else read_proteins(sequences)
     dictionary = read_dictionary(restraints)
     whole = load_target(map, resolution, log, mask, half_maps)
     with log.monitor.stage("read"):
@@ -163,7 +175,7 @@ def build(
         molecules, whole, fixed, crosslinks, symmetry, chosen, seed, log, in_place=in_place
     )
 
-    built = build_molecules(job, dictionary, in_place=in_place, keep_all=keep_all)
+    built = build_molecules(job, dictionary, proteins, in_place=in_place, keep_all=keep_all)
     rows = [(model, copy) for model, molecule in enumerate(molecules) for copy in built.copies[molecule]]
     copies, validation = tuple(copy for _, copy in rows), None
     neighbour = job.fixed
@@ -172,10 +184,18 @@ def build(
             neighbour = neighbour and without_plddt(neighbour, written)
             written = [neighbour, *written] if neighbour else written
             validation = validate_models(
-                whole, written, voxel_size=built.diagnosis.voxel_size, dictionary=dictionary
+                whole,
+                written,
+                voxel_size=built.diagnosis.voxel_size,
+                dictionary=dictionary,
+                proteins=proteins,
             )
+        copies = judged_copies(copies, validation, first=int(neighbour is not None))
+        log.hold(relatives_warning(validation.sequences))
     carriers = [
-        carrier_in_place(model, row, copy.model) for row, (model, copy) in enumerate(rows) if copy.model
+        carrier_in_place(model, row, copy.model, but=copy.renamed)
+        for row, (model, copy) in enumerate(rows)
+        if copy.model
     ]
     log.details |= built.details | {"inputs": [_describe(molecule) for molecule in molecules]}
     run = _finish(job, links, carriers, built.diagnosis, built.sampling, log)

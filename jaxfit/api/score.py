@@ -1,7 +1,7 @@
 """A model where it lies: `jaxfit.score`, `jaxfit.validate`, and its score as a differentiable function."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,11 @@ from jaxfit.api.targets import Resolution, load_target, subtract_fixed
 from jaxfit.chemistry.monomers import DictionarySource, read_dictionary
 from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
+from jaxfit.io.fasta import SequenceSource, file_of
 from jaxfit.jobs.diagnosis import Placed, check_pose, check_voxel_size, is_in_place
 from jaxfit.jobs.fit import score_in_place
 from jaxfit.jobs.results import PoseScore, ValidationResult
+from jaxfit.jobs.sequences import relatives_warning
 from jaxfit.jobs.validate import moved_model, validate_models
 from jaxfit.maps.packing import PackedMap
 from jaxfit.maps.template import FINE_POINTS, Footprint, score_pose
@@ -27,6 +29,8 @@ from jaxfit.ops.scores import Score
 from jaxfit.ops.so3 import apply_matrix, rotation_from_vector
 from jaxfit.refine.poses import Ladder
 from jaxfit.runtime.monitor import Monitor
+from jaxfit.sequences.alignment import read_proteins
+from jaxfit.sequences.checks import check_sequences
 from jaxfit.settings import Settings
 
 
@@ -42,6 +46,7 @@ def score(
     mask: MapSource | None = None,
     fixed: ModelSource | None = None,
     half_maps: Sequence[MapSource] | None = None,
+    sequences: SequenceSource | None = None,
     _monitor: Monitor | None = None,
     **settings: object,
 ) -> PoseScore:
@@ -57,9 +62,11 @@ def score(
         mask: A map outside of which the density is ignored.
         fixed: A model that is in place already. Its density is subtracted.
         half_maps: Two independent reconstructions on the map's grid, which show where it is noise.
+        sequences: A FASTA file, or a dict of letters by name. They are ranked for each chain.
         **settings: The options in docs/fitting.md, such as `score` and `precision`.
     """
     chosen, log = _pose_settings(settings, half_maps, refine), RunLog(_monitor)
+    proteins = None if sequences is None else read_proteins(sequences)
     whole = load_target(map, resolution, log, mask, half_maps)
     target, fixed = subtract_fixed(whole, fixed, log)
     model, body = load_body(model, chains, min_plddt, whole, log)
@@ -69,7 +76,10 @@ def score(
     pose = score_in_place(target, whole, body, chosen)
     if chosen.refine != "none" and is_in_place(pose):
         log.add(check_voxel_size(target, [Placed(model.name, body, pose)]))
-    return pose
+    if isinstance(model, DensityMap):
+        return pose
+    placed = model if chosen.refine == "none" else moved_model(model, pose)
+    return replace(pose, sequences=check_sequences(target, [placed], proteins, for_nats=False))
 
 
 @one_blas_thread()
@@ -85,6 +95,7 @@ def validate(
     fixed: ModelSource | None = None,
     half_maps: Sequence[MapSource] | None = None,
     restraints: DictionarySource = None,
+    sequences: SequenceSource | None = None,
     _monitor: Monitor | None = None,
     **settings: object,
 ) -> ValidationResult:
@@ -101,10 +112,12 @@ def validate(
         fixed: A model that is in place already. It does not move, and the two are measured together.
         half_maps: Two independent reconstructions on the map's grid, which show where it is noise.
         restraints: CIF files with the ideal geometry of ligands, whose bonds and angles are then judged too.
+        sequences: A FASTA file, or a dict of letters by name. They are ranked for each chain.
         **settings: The options in docs/fitting.md, such as `score` and `precision`.
     """
     chosen = _pose_settings(settings, half_maps, refine)
-    log = RunLog(_monitor, map, model, mask, fixed, half_maps, restraints)
+    log = RunLog(_monitor, map, model, mask, fixed, half_maps, restraints, file_of(sequences))
+    proteins = None if sequences is None else read_proteins(sequences)
     dictionary = read_dictionary(restraints)
     whole = load_target(map, resolution, log, mask, half_maps)
     target, fixed = subtract_fixed(whole, fixed, log)
@@ -120,8 +133,15 @@ def validate(
         placed = atoms if chosen.refine == "none" else moved_model(atoms, pose)
         models = [fixed, placed] if fixed else [placed]
         validation = validate_models(
-            whole, models, voxel_size=diagnosis.voxel_size, merged=fixed is not None, dictionary=dictionary
+            whole,
+            models,
+            voxel_size=diagnosis.voxel_size,
+            merged=fixed is not None,
+            dictionary=dictionary,
+            proteins=proteins,
         )
+    log.warn(relatives_warning(validation.sequences))
+    pose = replace(pose, sequences=tuple(one for one in validation.sequences if one.model == len(models) - 1))
     run = log.finish(whole, chosen)
     return ValidationResult(model=atoms, fixed=fixed, pose=pose, validation=validation, **vars(run))
 

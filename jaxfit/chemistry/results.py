@@ -1,12 +1,16 @@
 """What is found of a model's stereochemistry and sequences. A figure that cannot be measured is NaN."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 FIGURES = ("clashscore", "rama_outliers", "rama_favoured", "rotamer_outliers", "bond_rmsz", "angle_rmsz")
 AGREES, DISAGREES, UNTESTED = "agrees", "disagrees", "untested"
+# Å of resolution up to which a sequence is tested. Beyond it, a backbone vouches for its own.
+COARSEST_TESTED = 4.0
+CHANCE_NATS = 30.0  # the best of 20,000 wrong sequences reaches about 20
 
 
 class Fault(NamedTuple):
@@ -27,7 +31,8 @@ class Ramachandran(NamedTuple):
     is_outlier: np.ndarray
 
 
-class Stereochemistry(NamedTuple):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Stereochemistry:
     clashscore: float
     rama_outliers: float  # per cent, as are the next two
     rama_favoured: float
@@ -46,17 +51,31 @@ class Shift(NamedTuple):
     nats: float  # that the shift gains
 
 
+class Match(NamedTuple):
+    """One of the user's sequences, aligned to a chain."""
+
+    name: str
+    description: str
+    nats: float
+    first: int  # its letters that are aligned, from 1
+    last: int
+    aligned: int  # residues of the chain
+    identity: float  # the share of those that have its letter already
+
+
 class ChainSequence(NamedTuple):
     """What the side chains in the map say of one chain's sequence."""
 
     model: int  # its model's place among those that were measured together
-    chain: str
+    chain: str  # its id in the file that holds them all
+    input_chain: str  # its id in its own model
     verdict: str  # AGREES, DISAGREES or UNTESTED
     nats: float  # for this sequence against a random one; by this, rival builds in one site are compared
     evidence: float  # nats for this sequence against a relative's, on which the verdict rests
     residues: int
     tested: int  # residues that have a name, and whose backbone is seen to lie in the density
     out_of_register: tuple[Shift, ...] = ()
+    matches: tuple[Match, ...] = ()  # the best first, if sequences were given
 
 
 def joint_verdict(chains: Iterable[ChainSequence]) -> str:

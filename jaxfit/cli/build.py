@@ -27,9 +27,9 @@ from jaxfit.output.build import (
     describe_likeness,
     describe_outcome,
     describe_refinement,
+    describe_renamings,
     describe_stiffness,
     domain_measures,
-    input_chains,
     listed_copies,
     ranges_by_model,
 )
@@ -64,7 +64,7 @@ def run_assemble(args: argparse.Namespace) -> None:
 
 def run_build(args: argparse.Namespace) -> None:
     models = _models_with_copies(args, default="auto")
-    names = "symmetry", "in_place", "keep_all", "pae", "domains", "restraints"
+    names = "symmetry", "in_place", "keep_all", "pae", "domains", "restraints", "sequences"
     chosen = {name: getattr(args, name) for name in names}
     result = run_job(args, build, models, **chosen)
     if result is not None:
@@ -140,6 +140,8 @@ def print_build(result: BuildResult, folder: Path, asked_symmetry: str = "auto")
             unbuilt.setdefault((copy.name, copy.reason.rstrip(".")), []).append(copy.copy)
     for (name, reason), numbers in unbuilt.items():
         print(f"Not built: {name}, {listed_copies(numbers)}: {reason}.")
+    for sentence in describe_renamings(result):
+        print(sentence)
     for field, title in RANGE_TITLES.items():
         for name, by_ranges in ranges_by_model(result, field).items():
             ranges, numbers = max(by_ranges.items(), key=lambda item: len(item[1]))
@@ -168,12 +170,12 @@ def _alike_groups(copies: tuple[BuiltCopy, ...]) -> list[list[BuiltCopy]]:
 def _are_alike(one: BuiltCopy, other: BuiltCopy) -> bool:
     def domains_match(a: BuiltDomain, b: BuiltDomain) -> bool:
         return (
-            (a.verdict, input_chains(a)) == (b.verdict, input_chains(b))
+            (a.verdict, a.chains) == (b.verdict, b.chains)
             and abs(a.residue_count - b.residue_count) <= ALIKE_RESIDUE_SHARE * a.residue_count
             and abs(a.turned_deg - b.turned_deg) <= ALIKE_TURN_DEG
         )
 
-    same_parts = (one.name, len(one.domains)) == (other.name, len(other.domains))
+    same_parts = (one.name, one.renamed, len(one.domains)) == (other.name, other.renamed, len(other.domains))
     return same_parts and all(map(domains_match, one.domains, other.domains))
 
 

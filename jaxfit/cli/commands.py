@@ -21,6 +21,7 @@ from jaxfit.cli.terminal import (
     TerminalMonitor,
     print_measures,
     print_ranges,
+    print_sequences,
     print_table,
     print_unsupported,
     solution_cells,
@@ -107,7 +108,14 @@ def run_score(args: argparse.Namespace) -> None:
         if args.restraints:
             raise InputError("--restraints serves the validation, which needs -d DIR")
         _score_only(args)
-    elif result := run_job(args, jaxfit.validate, args.model, refine=args.move, restraints=args.restraints):
+    elif result := run_job(
+        args,
+        jaxfit.validate,
+        args.model,
+        refine=args.move,
+        restraints=args.restraints,
+        sequences=args.sequences,
+    ):
         _finish_pose(args, result.model, result.pose)
         print_measures(result, args.directory)
         print(f"Wrote {args.directory}")
@@ -119,12 +127,14 @@ def _score_only(args: argparse.Namespace) -> None:
     options = {
         "refine": args.move,
         "fixed": args.fixed,
+        "sequences": args.sequences,
         **open_companions(args, density),
         **settings_from(args),
     }
     found = jaxfit.score(density, model, args.resolution, **options, _monitor=monitor)
     if args.resolution == "auto":
         print(f"Resolution {found.resolution:g} Å.")
+    print_sequences(found.sequences, found.resolution)
     _finish_pose(args, model, found)
 
 

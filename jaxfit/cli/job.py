@@ -21,12 +21,13 @@ from jaxfit.output.folder import named_paths, refuse_to_lose_inputs, reserved_fo
 from jaxfit.output.links import LINKS
 from jaxfit.output.results import TABLES, write_result
 from jaxfit.output.saved_state import clear_state
+from jaxfit.output.sequences import SEQUENCES
 from jaxfit.output.validation import VALIDATION_FILES
 from jaxfit.runtime import devices
 from jaxfit.settings import Settings
 
 AnyResult = TypeVar("AnyResult", bound=Result)
-FILE_OPTIONS = ("mask", "half_maps", "fixed", "crosslinks", "pae", "restraints")
+FILE_OPTIONS = ("mask", "half_maps", "fixed", "crosslinks", "pae", "restraints", "sequences")
 OUTPUTS = {
     "fit": ("score.mrc",),
     "assemble": ("assembly.cif", *VALIDATION_FILES),
@@ -113,6 +114,8 @@ def _outputs(args: argparse.Namespace) -> list[str]:
             if (match := re.fullmatch(r"fit_([1-9]\d*)\.(pdb|cif|mrc)", path.name))
             and int(match[1]) <= args.solutions
         ]
+    if getattr(args, "sequences", None):
+        names.append(SEQUENCES)
     if not args.no_report:
         names.append("report.html")
     return [*names, LINKS] if getattr(args, "crosslinks", None) else names

@@ -178,6 +178,9 @@ def _build_arguments(parser: argparse.ArgumentParser) -> None:
         help="a model's domains, as A:1-135,A:410-525/A:136-409; once for each model",
     )
     _add_restraints(group)
+    group.add_argument(
+        "--sequences", metavar="FASTA", help="rank these for each chain; one that disagrees takes the best"
+    )
     _add_selection(parser)
     _add_crosslinks(parser)
     _add_output(parser, "jaxfit-build")
@@ -226,6 +229,9 @@ def _score_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--overwrite", action="store_true", help="replace FILE, or an earlier result in DIR")
     group.add_argument("--no-report", action="store_true", help="leave report.html out of DIR")
     _add_restraints(parser)
+    parser.add_argument(
+        "--sequences", metavar="FASTA", help="rank these, such as a proteome's, for each chain"
+    )
     _add_selection(parser)
     _add_settings(parser, only=("score", "core_weighted", "precision"))
 

@@ -15,12 +15,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxfit.chemistry.results import ChainSequence
 from jaxfit.errors import InputError
 from jaxfit.io.predictors import Origin, describe_origin
 from jaxfit.jobs.results import Result, Solution, validation_of
 from jaxfit.models.selection import range_lengths
 from jaxfit.output.links import LINKS, describe_links
 from jaxfit.output.saved_state import SavedState
+from jaxfit.output.sequences import describe_sequences
 from jaxfit.output.validation import describe_validation
 from jaxfit.runtime import exchange, threads
 from jaxfit.runtime.monitor import Monitor, State, Work
@@ -141,6 +143,12 @@ def print_measures(result: Result, folder: Path) -> None:
         print(f"{describe_links(result)} See {LINKS}.")
     if validation := validation_of(result):
         print(describe_validation(validation, folder))
+        print_sequences(validation.sequences, result.resolution)
+
+
+def print_sequences(chains: Sequence[ChainSequence], resolution: float) -> None:
+    for line in describe_sequences(chains, resolution):
+        print(line)
 
 
 def print_origins(origins: Sequence[Origin]) -> None:

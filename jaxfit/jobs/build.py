@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from jaxfit.chemistry.monomers import Dictionary
-from jaxfit.jobs.atoms import Refined, refine_atoms
+from jaxfit.jobs.atoms import Refined, RefinedCopy, refine_atoms
 from jaxfit.jobs.diagnosis import Diagnosis, check_domains, check_starts
 from jaxfit.jobs.hinges import Hinges
 from jaxfit.jobs.job import BLURRED, DOMAINS_ONLY, STIFFLY, Job
@@ -17,6 +18,7 @@ from jaxfit.jobs.loops import rebuild_loops
 from jaxfit.jobs.place import Placing, Refusal, place_molecules
 from jaxfit.jobs.results import BuiltCopy, BuiltDomain
 from jaxfit.jobs.sampling import Sampling, sample_missing
+from jaxfit.jobs.sequences import with_better_sequences
 from jaxfit.jobs.trimming import kept_residues, with_loose_residues
 from jaxfit.models.body import Body
 from jaxfit.models.domains import Domain
@@ -26,6 +28,7 @@ from jaxfit.models.placement import Placement, as_given, untie
 from jaxfit.models.shared_sites import on_shared_sites
 from jaxfit.refine.bending import Softness, compare_placements
 from jaxfit.runtime import threads
+from jaxfit.sequences.alignment import Proteins
 
 NOT_THERE = "the map does not show it where it lies; leave out --in-place to search for it"
 TELLING_DOMAINS = 4  # that check the voxel size; their errors average out
@@ -52,7 +55,9 @@ class Trial(NamedTuple):
     free_fsc: float
 
 
-def build_molecules(job: Job, dictionary: Dictionary, *, in_place: bool, keep_all: bool) -> Built:
+def build_molecules(
+    job: Job, dictionary: Dictionary, proteins: Proteins | None, *, in_place: bool, keep_all: bool
+) -> Built:
     """Every copy that was asked for has an entry, and an open molecule has one even if no copy fits."""
     placing = _take_as_given(job) if in_place else place_molecules(job)
     telling, diagnosis, sampling = _telling_domains(placing.placements), Diagnosis({}), None
@@ -75,7 +80,19 @@ def build_molecules(job: Job, dictionary: Dictionary, *, in_place: bool, keep_al
         with job.monitor.stage("bend"):
             stiffness, trials = _cross_validate(job, placements)
             placements = on_shared_sites(_bend_finally(job, placements, stiffness))
-        built, of_atoms = _built_copies(job, placements, dictionary, keep_all=keep_all, in_place=in_place)
+        finish = partial(_built_copies, job, dictionary=dictionary, keep_all=keep_all, in_place=in_place)
+        finished, of_atoms = finish(placements)
+        if proteins and (renamed := with_better_sequences(job, placements, finished, proteins)):
+            again, of_atoms = finish(
+                [renamed[n].placement if n in renamed else one for n, one in enumerate(placements)]
+            )
+            finished = [
+                list(map(renamed[n].completed, old, new)) if n in renamed else new
+                for n, (old, new) in enumerate(zip(finished, again, strict=True))
+            ]
+        for placement, mates in zip(placements, finished, strict=True):
+            own = built.setdefault(placement.molecule, [])
+            own += [replace(copy, copy=number) for number, copy in enumerate(mates, len(own) + 1)]
     if telling and not diagnosis.warnings:
         with job.monitor.stage("diagnose"):
             diagnosis = check_starts(job.target, [copy for own in built.values() for copy in own], diagnosis)
@@ -175,8 +192,8 @@ class _Shown(NamedTuple):
 
 def _built_copies(
     job: Job, placements: Sequence[Placement], dictionary: Dictionary, *, keep_all: bool, in_place: bool
-) -> tuple[dict[Molecule, list[BuiltCopy]], dict[str, object]]:
-    """The models as they are written, with a verdict on each domain; and what refining their atoms chose."""
+) -> tuple[list[list[BuiltCopy]], dict[str, object]]:
+    """Each placement's mates as they are written, but for their numbers; and what refining atoms chose."""
     everything = [np.ones_like(placement.is_seen) for placement in placements]
     masks = everything if keep_all else kept_residues(job, placements)
 
@@ -187,31 +204,33 @@ def _built_copies(
             return refine_atoms(job, placements, models, dictionary)
 
     with threads.beside(finish) as finished:
-        judged = threads.side_by_side(
+        shown = threads.side_by_side(
             lambda pair: _shown(job, *pair), list(zip(placements, masks, strict=True))
         )
-        shown = [found for one, found in zip(placements, judged, strict=True) for _ in range(one.copies)]
         refined = finished()
 
-    built: dict[Molecule, list[BuiltCopy]] = {}
-    for copy, seen, atoms in zip(untie(placements), shown, refined.copies, strict=True):
-        molecule, own = copy.molecule, built.setdefault(copy.molecule, [])
-        start = as_given(molecule) if in_place else copy.unbent(_steadiest(seen.verdicts))
-        rotation, translation_xyz = start.rigid_move
-        is_doubtful = atoms.is_written & ~seen.supported & ~atoms.is_rebuilt
-        own.append(
-            BuiltCopy(
-                molecule.name,
-                len(own) + 1,
-                atoms.model,
-                replace(atoms.start, positions_xyz=atoms.start.positions_xyz @ rotation.T + translation_xyz),
-                tuple(_domains(start, copy, seen)),
-                molecule.labels.ranges(~atoms.is_written),
-                molecule.labels.ranges(is_doubtful & (molecule.is_polymer | (molecule.masses > 0))),
-                rebuilt=atoms.rebuilt,
-            )
-        )
-    return built, refined.details
+    atoms = iter(refined.copies)
+    return [
+        [_built_copy(copy, seen, next(atoms), in_place=in_place) for copy in placement.untied()]
+        for placement, seen in zip(placements, shown, strict=True)
+    ], refined.details
+
+
+def _built_copy(copy: Placement, seen: _Shown, atoms: RefinedCopy, *, in_place: bool) -> BuiltCopy:
+    molecule = copy.molecule
+    start = as_given(molecule) if in_place else copy.unbent(_steadiest(seen.verdicts))
+    rotation, translation_xyz = start.rigid_move
+    is_doubtful = atoms.is_written & ~seen.supported & ~atoms.is_rebuilt
+    return BuiltCopy(
+        molecule.name,
+        0,
+        atoms.model,
+        replace(atoms.start, positions_xyz=atoms.start.positions_xyz @ rotation.T + translation_xyz),
+        tuple(_domains(start, copy, seen)),
+        molecule.labels.ranges(~atoms.is_written),
+        molecule.labels.ranges(is_doubtful & (molecule.is_polymer | (molecule.masses > 0))),
+        rebuilt=atoms.rebuilt,
+    )
 
 
 def _shown(job: Job, placement: Placement, kept: np.ndarray) -> _Shown:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import product
 
 import numpy as np
@@ -20,9 +20,12 @@ def rigid_carrier(model: int, row: int, solution: Solution) -> Carrier:
     return Carrier(model, row, lambda site: solution.move(np.array(site.input_xyz)))
 
 
-def carrier_in_place(model: int, row: int | None, placed: AtomicModel) -> Carrier:
-    """For a copy whose own atoms are in the map already, however it was bent or trimmed."""
-    chains = residues_by_chain(placed)
+def carrier_in_place(model: int, row: int | None, placed: AtomicModel, but: Container[str] = ()) -> Carrier:
+    """For a copy whose own atoms are in the map already, however it was bent or trimmed.
+
+    The chains `but` have become other proteins than the links name.
+    """
+    chains = {name: own for name, own in residues_by_chain(placed).items() if (name or "_") not in but}
 
     def position_of(site: Site) -> np.ndarray | None:
         residue = chains.get(site.chain, {}).get(site.number)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Real
 
+from jaxfit.chemistry.results import ChainSequence
 from jaxfit.maps.validation.results import Validation
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
@@ -57,6 +58,7 @@ class PoseScore:
     unsupported: str = ""
     significance: float = math.nan  # 1 is what a wrong model reaches at best; see docs/verdicts.md
     resolution: float = math.nan  # Å, as given or as measured
+    sequences: tuple[ChainSequence, ...] = ()  # what the side chains say of each chain
 
     def _summary(self) -> Summary:
         return Summary(
@@ -229,6 +231,11 @@ class BuiltDomain:
     rmsd_moved: float  # Å, of its Cα or C4' atoms, from the start to the result
     position_xyz: np.ndarray  # of its centre
 
+    @property
+    def chains(self) -> set[str]:
+        """Their ids in the input."""
+        return {part.rpartition(":")[0] for part in self.residues.split()}
+
 
 @dataclass(frozen=True, eq=False)
 class BuiltCopy:
@@ -243,6 +250,10 @@ class BuiltCopy:
     unsupported: str = ""  # residues that are written although the map does not bear them out
     reason: str = ""
     rebuilt: str = ""  # loops and ends that were built anew from the map
+    sequence: str = ""  # "agrees", "disagrees" or "untested"
+    renamed: Mapping[str, str] = field(
+        default_factory=dict
+    )  # the sequences that its chains took, by their ids
 
 
 @summarised
@@ -257,6 +268,7 @@ class BuildResult(Run):
         rows = (
             {**picked(copy, "name", "copy"), "verdict": "unbuilt"}
             | picked(domain, "verdict", "residues", "supported", "rmsd_moved")
+            | picked(copy, "sequence")
             for copy in self.copies
             for domain in copy.domains or (None,)
         )

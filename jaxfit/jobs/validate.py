@@ -10,17 +10,18 @@ import numpy as np
 from jaxfit import cores, ops
 from jaxfit.chemistry.figures import heavy_clashes, measure_stereochemistry, together
 from jaxfit.chemistry.monomers import Dictionary
-from jaxfit.chemistry.results import FIGURES, Stereochemistry
+from jaxfit.chemistry.results import Stereochemistry
 from jaxfit.errors import InputError
 from jaxfit.io.streams import listed
 from jaxfit.jobs.results import PlacedModel, PoseScore, Solution
 from jaxfit.maps.filters import regrid
 from jaxfit.maps.target import Target
-from jaxfit.maps.validation.places import poor_fits, rank_places
-from jaxfit.maps.validation.results import Clashes, ResidueLabels, Validation
+from jaxfit.maps.validation.results import Clashes, ResidueLabels, Validation, poor_fits, rank_places
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.runtime import threads
+from jaxfit.sequences.alignment import Proteins
+from jaxfit.sequences.checks import check_sequences
 
 Q_RESOLUTION = 10.0  # Å; beyond it a map has no feature as small as the 2 Å that a Q-score looks at
 NOTED_SHARE = 0.01  # of the atoms; fewer cannot move a number in its second place
@@ -51,6 +52,7 @@ def validate_models(
     voxel_size: float | None = None,
     merged: bool = True,
     dictionary: Dictionary | None = None,
+    proteins: Proteins | None = None,
 ) -> Validation:
     """Measure several models together, where they lie.
 
@@ -60,6 +62,7 @@ def validate_models(
         voxel_size: The refined one, in Å. It is reported, and changes no measure.
         merged: Whether chains have the ids that `write_assembly` gives them, or else their own.
         dictionary: The ideal geometry of ligands. By default, that of the library that CLIBD_MON names.
+        proteins: Sequences to rank for each chain.
     """
     # Imported here, so that commands that validate nothing do not load most of SciPy.
     from scipy import fft
@@ -93,7 +96,12 @@ def validate_models(
         of_atoms = q_scores(density, everything.positions_xyz[heavy])[seen[heavy]]
         return of_atoms, _chemistry(models, judged, residues, dictionary)
 
-    with threads.beside(measure_atoms) as measured, fft.set_workers(cores.core_count()):
+    ask = partial(check_sequences, target, models, proteins, merged=merged, for_nats=False)
+    with (
+        threads.beside(measure_atoms) as measured,
+        threads.beside(ask) as asked,
+        fft.set_workers(cores.core_count()),
+    ):
         boxes = model_map.cut_region(target, atoms.positions_xyz)
         mask = cores.begin(partial(correlations.soft_mask, boxes, atoms.positions_xyz))
         matched = correlations.match_model_map(atoms, boxes)
@@ -105,6 +113,7 @@ def validate_models(
         left, modelled = _difference(target, boxes.molecule, modelled)
         unexplained = difference.find_unexplained(target, left, modelled, atoms)
         of_atoms, (chemistry, clashes, unknown) = measured()
+        sequences = asked()
     if of_atoms.size and target.resolution > Q_RESOLUTION:
         notes.append(f"At {target.resolution:g} Å no atom is resolved, so the Q-score says little.")
     if unknown and np.isfinite(chemistry.bond_rmsz):
@@ -119,8 +128,7 @@ def validate_models(
         q_score=float(of_atoms.mean()) if of_atoms.size else np.nan,
         explained=float(unexplained.explained),
         clashes=clashes,
-        **{name: getattr(chemistry, name) for name in FIGURES},
-        ramachandran=chemistry.ramachandran,
+        **vars(chemistry),
         places=rank_places(residues, [*chemistry.faults, *poor_fits(residues, of_residues)]),
         voxel_size=float(voxel_size or density.voxel_size),
         header_voxel_size=float(density.voxel_size),
@@ -134,6 +142,7 @@ def validate_models(
         difference_level=target.contour - target.solvent,
         blobs=unexplained.blobs,
         notes=tuple(notes),
+        sequences=sequences,
     )
 
 

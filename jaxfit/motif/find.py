@@ -7,11 +7,11 @@ from numbers import Integral
 import numpy as np
 
 from jaxfit.errors import InputError, InputWarning
+from jaxfit.io.fasta import FilePath
 from jaxfit.motif.results import Motif, MotifResult, Site
 from jaxfit.motif.search import Search
 from jaxfit.motif.sequences import (
     DNA,
-    FilePath,
     Sequences,
     count_background,
     load_sequences,

@@ -3,32 +3,30 @@
 Sequences are arrays of letter numbers, in which the number after the alphabet's last means "unknown".
 """
 
-import io
 import itertools
-import os
-import re
-import string
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from jaxfit.errors import InputError, InputWarning
-from jaxfit.io.streams import DAMAGE, as_text, unpacked
-
-FilePath = str | os.PathLike[str]
+from jaxfit.io.fasta import (
+    UNKNOWN_AMINO_ACIDS,
+    UNKNOWN_BASES,
+    FilePath,
+    Record,
+    SequenceSource,
+    looks_like_dna,
+    read_fasta,
+    read_lines,
+    read_records,
+)
 
 DNA = "ACGT"  # the complement of letter i is letter 3 - i
 PROTEIN = "ACDEFGHIKLMNPQRSTVWY"
-NUCLEOTIDE_SHARE = 0.9  # of A, C, G, T, U and N, from which on a file is taken for DNA
 LEAST_FREQUENCY = 1e-4  # keeps the p-value of a column of the rarest letter within double precision
 ROUNDING = 0.01  # by how much printed probabilities may sum to more than 1
 LEAST_PRIOR = 1e-200  # stands for 0, so that a sequence with nothing better can still have a site
-_UNKNOWN = {DNA: "RYKMSWBDHVNX", PROTEIN: "BJOUXZ*"}
-_NOT_SEQUENCE = re.compile(r"[\s\d.\-\u200b\ufeff]+")  # spacing, numbering and alignment gaps
-_UPPER = str.maketrans(string.ascii_lowercase, string.ascii_uppercase)
 
 
 @dataclass(frozen=True)
@@ -39,41 +37,27 @@ class Sequences:
     letters: list[np.ndarray]
 
 
-def load_sequences(source: FilePath | Mapping[str, str], alphabet: str | None) -> Sequences:
+def load_sequences(source: SequenceSource, alphabet: str | None) -> Sequences:
     """`alphabet` is "dna", "protein" or None to tell from the letters."""
-    if isinstance(source, Mapping):
-        records = [(str(name), str(text)) for name, text in source.items()]
-    else:
-        records = [(words[0] if words else "unnamed", text) for words, text in read_records(source)]
-    names = [name for name, _ in records]
-    texts = [_NOT_SEQUENCE.sub("", text).translate(_UPPER) for _, text in records]
-    letters = _choose_alphabet("".join(texts), alphabet)
-    encoded = [_encode(name, text, letters) for name, text in zip(names, texts, strict=True)]
-    return Sequences(letters, _made_unique(names), names, encoded)
+    records = read_fasta(source)
+    names, letters = (
+        [one.name for one in records],
+        _choose_alphabet("".join(one.text for one in records), alphabet),
+    )
+    return Sequences(letters, _made_unique(names), names, [_encode(one, letters) for one in records])
 
 
 def _choose_alphabet(text: str, asked: str | None) -> str:
-    if not text:
-        raise InputError("the input holds no sequence letters; give sequences in FASTA format")
-    share = sum(map(text.count, "ACGTUN")) / max(1, len(text) - text.count("X"))
     if asked == "protein" and set(text) <= set("ACGTUN"):
         raise InputError("the sequences hold only A, C, G, T, U and N, so are not protein; use --dna")
-    # Ambiguity codes are amino acids too, but a protein nearly always has one that is no such code.
-    like_dna = share >= NUCLEOTIDE_SHARE or (share > 0.5 and set(text) <= set(DNA + "U" + _UNKNOWN[DNA]))
-    return DNA if asked == "dna" or (asked is None and like_dna) else PROTEIN
+    return DNA if asked == "dna" or (asked is None and looks_like_dna(text)) else PROTEIN
 
 
-def _encode(name: str, text: str, alphabet: str) -> np.ndarray:
-    text = text.replace("U", "T") if alphabet == DNA else text
-    if wrong := re.search(f"[^{alphabet}{_UNKNOWN[alphabet]}]", text):
-        kind, remedy = ("DNA", ", or use --protein") if alphabet == DNA else ("protein", "")
-        raise InputError(
-            f"sequence {name!r} has {wrong[0]!r} at position {wrong.start() + 1}, "
-            f"which is not a {kind} letter; correct it{remedy}"
-        )
-    numbers = np.full(128, len(alphabet), np.int8)
-    numbers[list(alphabet.encode())] = range(len(alphabet))
-    return numbers[np.frombuffer(text.encode(), np.uint8)]
+def _encode(record: Record, alphabet: str) -> np.ndarray:
+    if alphabet == PROTEIN:
+        return record.encoded(PROTEIN, UNKNOWN_AMINO_ACIDS, "not a protein letter; correct it")
+    record = record._replace(text=record.text.replace("U", "T"))
+    return record.encoded(DNA, UNKNOWN_BASES, "not a DNA letter; correct it, or use --protein")
 
 
 def _made_unique(names: list[str]) -> list[str]:
@@ -120,7 +104,7 @@ def count_background(sequences: Sequences, *, revcomp: bool) -> Background:
 def read_background(path: FilePath, alphabet: str, *, revcomp: bool) -> Background:
     """Lines of a word and its frequency, for all words of length 1, 2, ... up to the longest."""
     given: dict[str, float] = {}
-    for number, line in enumerate(_read_lines(path), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if not (words := line.split("#")[0].upper().split()):
             continue
         word = words[0].replace("U", "T") if alphabet == DNA else words[0]
@@ -188,30 +172,3 @@ def _probabilities(entry: str, body: str, length: int) -> np.ndarray:
     if not ((numbers >= 0).all() and numbers.sum() <= 1 + ROUNDING):
         raise InputError(f"{entry} is not a distribution; give numbers from 0 that sum to at most 1")
     return np.maximum(numbers, LEAST_PRIOR)
-
-
-def _read_lines(path: FilePath) -> list[str]:
-    try:
-        data = Path(path).read_bytes()  # at once, since it may be a pipe
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}); check the path") from None
-    try:
-        with unpacked(io.BytesIO(data)) as stream, as_text(stream) as text:
-            return [line.lstrip("\ufeff").strip() for line in text]  # joined files keep their marks
-    except DAMAGE:
-        raise InputError(f"{path} is damaged or truncated; copy or download it again") from None
-
-
-def read_records(path: FilePath) -> list[tuple[list[str], str]]:
-    """For each '>' line its words, and the text below it."""
-    records: list[tuple[list[str], list[str]]] = []
-    for number, line in enumerate(_read_lines(path), 1):
-        if line.startswith(">"):
-            records.append((line[1:].split(), []))
-        elif line and not line.startswith((";", "#")):
-            if not records:
-                raise InputError(f"{path}: line {number} comes before any '>name' line; use the FASTA layout")
-            records[-1][1].append(line)
-    if not records:
-        raise InputError(f"{path} is empty; give a file with at least one '>name' record")
-    return [(words, " ".join(body)) for words, body in records]

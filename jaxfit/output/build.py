@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxfit.io.streams import one_line
 from jaxfit.io.writing import write_csv
 from jaxfit.jobs.results import BuildResult, BuiltCopy, BuiltDomain
 from jaxfit.models.model import write_assembly
@@ -16,7 +17,7 @@ from jaxfit.output.validation import ABSENT
 MODEL, START, COPIES, DOMAINS = BUILD_FILES = "model.cif", "start.cif", "copies.csv", "domains.csv"
 COPY_COLUMNS = [
     *("model", "copy", "chains", "input_chains", "verdict"),
-    *("left_out", "unsupported", "reason", "rebuilt"),
+    *("left_out", "unsupported", "reason", "rebuilt", "sequence", "renamed"),
 ]
 LEFT_OUT = "Left out, since no fit to the density was found"
 RANGE_TITLES = {"rebuilt": "Rebuilt from the map", "left_out": LEFT_OUT}  # by the field of a `BuiltCopy`
@@ -32,7 +33,8 @@ def write_build_files(result: BuildResult, folder: Path) -> list[str]:
     for copy, renamed in zip(result.copies, _renamed_chains(result), strict=True):
         named = {"model": copy.name, "copy": copy.copy}
         cells = [" ".join(renamed), " ".join(renamed.values()), copy_verdict(copy)]
-        cells += [copy.left_out, copy.unsupported, copy.reason, copy.rebuilt]
+        cells += [copy.left_out, copy.unsupported, copy.reason, copy.rebuilt, copy.sequence]
+        cells += [" ".join(f"{chain}={name}" for chain, name in copy.renamed.items())]
         copies.append(named | dict(zip(COPY_COLUMNS[2:], cells, strict=True)))
         domains += [named | _domain_cells(domain, renamed) for domain in copy.domains]
     write_csv(folder / COPIES, copies, COPY_COLUMNS)
@@ -64,13 +66,9 @@ def copy_verdict(copy: BuiltCopy) -> str:
     return next((name for name in ("unreliable", "ambiguous", "confident") if name in verdicts), "")
 
 
-def input_chains(domain: BuiltDomain) -> set[str]:
-    return {part.rpartition(":")[0] for part in domain.residues.split()}
-
-
 def _domain_cells(domain: BuiltDomain, renamed: dict[str, str]) -> dict[str, object]:
     cells = [
-        " ".join(new for new, old in renamed.items() if old in input_chains(domain)),
+        " ".join(new for new, old in renamed.items() if old in domain.chains),
         domain.residues,
         domain.residue_count,
         domain.verdict,
@@ -90,6 +88,17 @@ def describe_outcome(result: BuildResult) -> str:
     tally = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
     copies = f"{len(built)} of {len(result.copies)} {'copy' if len(result.copies) == 1 else 'copies'}"
     return f"Built {copies}. Domains: {tally}."
+
+
+def describe_renamings(result: BuildResult) -> list[str]:
+    found: dict[tuple[str, str, str], list[int]] = {}
+    for copy in result.copies:
+        for chain, sequence in copy.renamed.items():
+            found.setdefault((copy.name, chain, sequence), []).append(copy.copy)
+    return [
+        f"Chain {chain} of {name}, {listed_copies(numbers)}, took the sequence {one_line(sequence)}."
+        for (name, chain, sequence), numbers in found.items()
+    ]
 
 
 def describe_stiffness(result: BuildResult) -> str:

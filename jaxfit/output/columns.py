@@ -61,6 +61,7 @@ def parse_solution(row: Mapping[str, str]) -> Solution | None:
         unsupported=row.get("unsupported") or "",
         precision=float(row.get("precision") or math.nan),
         margin=float(row.get("margin") or math.nan),
+        sequence=row.get("sequence") or "",
     )
 
 

@@ -228,6 +228,7 @@ def _write_assembly_files(result: AssemblyResult, folder: Path) -> list[str]:
                 "chains": " ".join(next(chains)),
                 **solution_cells(body.solution),
                 **sampling_cells(body.solution),
+                "sequence": body.solution.sequence,
             }
         else:
             row["verdict"] = "unplaced"

@@ -9,6 +9,7 @@ from jaxfit.io.maps import write_map
 from jaxfit.io.writing import write_csv
 from jaxfit.maps.validation.results import Blob, Validation
 from jaxfit.output.columns import number_cell
+from jaxfit.output.sequences import chain_records, write_matches
 
 FORMAT_VERSION = 1
 DIFFERENCE_MAP = "difference.mrc"
@@ -30,8 +31,13 @@ def blob_file(number: int) -> str:
 
 
 def write_validation_files(validation: Validation, resolution: float, folder: Path) -> None:
-    record = {"format_version": FORMAT_VERSION, **validation.numbers()}
-    text = json.dumps(record | {"resolution": resolution, "notes": validation.notes}, indent=2)
+    record: dict[str, object] = {"format_version": FORMAT_VERSION, **validation.numbers()}
+    record |= {
+        "resolution": resolution,
+        "notes": validation.notes,
+        "chains": chain_records(validation.sequences),
+    }
+    text = json.dumps(record, indent=2)
     (folder / "validation.json").write_text(text + "\n", encoding="utf-8")
     shells = [
         {"frequency": round(frequency, 5), "resolution": round(1 / frequency, 3), "fsc": round(fsc, 4)}
@@ -39,6 +45,7 @@ def write_validation_files(validation: Validation, resolution: float, folder: Pa
     ]
     write_csv(folder / "fsc.csv", shells, ["frequency", "resolution", "fsc"])
     write_csv(folder / "residues.csv", _residue_rows(validation))
+    write_matches(validation.sequences, folder)
     write_map(validation.difference, folder / DIFFERENCE_MAP)
     rows = []
     for number, blob in enumerate(validation.blobs, 1):

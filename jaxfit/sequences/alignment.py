@@ -16,6 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxfit.chemistry.residues import LETTERS
+from jaxfit.errors import InputError
+from jaxfit.io.fasta import UNKNOWN_AMINO_ACIDS, Record, SequenceSource, looks_like_dna, read_fasta
 from jaxfit.ops.arrays import pad_to, round_up
 from jaxfit.ops.sampling import take
 from jaxfit.runtime import devices, threads
@@ -28,6 +31,22 @@ END, BARRIER = UNKNOWN + 1, 1e5  # the letter before each sequence, and the nats
 SHORTLIST = 100  # sequences
 CHUNK, GPU_CHUNK = 2**16, 2**22  # letters at a time; a CPU is fastest while they stay in its cache
 OVERLAP = 256  # letters that two chunks share, which is more than a stretch without gaps needs to stand out
+
+
+class Proteins(NamedTuple):
+    """The user's sequences."""
+
+    records: list[Record]
+    letters: list[np.ndarray]  # as kinds of amino acid, or UNKNOWN
+
+
+def read_proteins(source: SequenceSource) -> Proteins:
+    """Without their stop signs. A file from the PDB also lists nucleic acids, which are left out."""
+    records = [one._replace(text=one.text.rstrip("*")) for one in read_fasta(source)]
+    if not (records := [one for one in records if one.text and not looks_like_dna(one.text)]):
+        raise InputError("the sequences are of DNA or RNA; give those of proteins, in FASTA format")
+    refusal = "not a protein letter; correct it"
+    return Proteins(records, [one.encoded(LETTERS, UNKNOWN_AMINO_ACIDS, refusal) for one in records])
 
 
 class Alignment(NamedTuple):

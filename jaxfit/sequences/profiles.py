@@ -33,12 +33,15 @@ from jaxfit.chemistry.residues import (
     atom_names,
     in_backbone_frame,
 )
+from jaxfit.chemistry.results import COARSEST_TESTED
 from jaxfit.io.elements import is_monomer
 from jaxfit.maps.grids import corners_of
 from jaxfit.maps.target import Target
 from jaxfit.models.atoms import atom_table
+from jaxfit.models.body import residue_labels
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.molecule import LONGEST_BOND
+from jaxfit.models.selection import Residues
 from jaxfit.ops.arrays import pad_to, round_up
 from jaxfit.ops.spectra import frequencies
 from jaxfit.ops.spreading import cell_corners
@@ -75,7 +78,8 @@ class Profile(NamedTuple):
     """The amino acids of one chain that have N, Cα and C."""
 
     model: int  # its place in the list of models
-    alphas: np.ndarray  # the number that each Cα has in that model
+    chain: int  # its place in that model
+    labels: Residues
     kinds: np.ndarray  # as the model names them; UNKNOWN also in poly-alanine
     is_joined: np.ndarray  # to the next
     odds: np.ndarray  # (residues, kinds): how much likelier the map makes each kind than it is anyway
@@ -89,11 +93,8 @@ class Profile(NamedTuple):
 
 
 class _Backbone(NamedTuple):
-    """Of one model, or of several. The first four have an entry for each amino acid."""
+    """The atoms of one model, or of several."""
 
-    chains: np.ndarray
-    alphas: np.ndarray
-    kinds: np.ndarray
     main_xyz: np.ndarray  # (residues, N Cα C O, 3); an O that is lacking lies on Cα
     rest_xyz: np.ndarray  # (atoms, 3): all but those residues' side chains
     rest_masses: np.ndarray  # Da of carbon that scatter as much
@@ -112,54 +113,81 @@ class _Means(NamedTuple):
     masses: Table
 
 
+def blank_profiles(models: Sequence[AtomicModel]) -> list[Profile]:
+    """Those of a map that says nothing."""
+    return [one for index, model in enumerate(models) for one in _chains(model, index, COARSEST_TESTED)[0]]
+
+
 def read_profiles(target: Target, models: Sequence[AtomicModel]) -> list[Profile]:
     """Of every chain with amino acids, as the models lie in the map. Their own side chains play no part."""
-    backbones = [_backbone(model, target.resolution) for model in models]
-    whole = _Backbone(*map(np.concatenate, zip(*backbones, strict=True)))
-    if not len(whole.alphas):
+    found = [_chains(model, index, target.resolution) for index, model in enumerate(models)]
+    if not (blanks := [one for own, _ in found for one in own]):
         return []
-    frames_xyz, lattice = whole.main_xyz[:, :3].T, _lattice()
-    average = _heaviest(np.tile(lattice.masses @ lattice.priors.sum(1), (len(whole.alphas), 1)))
-    points_xyz = np.vstack([whole.rest_xyz, _placed(frames_xyz, lattice.offsets[:, average.points]).T])
-    masses = np.append(whole.rest_masses, average.masses)
+    backbone = _Backbone(*map(np.concatenate, zip(*(atoms for _, atoms in found), strict=True)))
+    kinds, lattice = np.concatenate([one.kinds for one in blanks]), _lattice()
+    average = _heaviest(np.tile(lattice.masses @ lattice.priors.sum(1), (len(kinds), 1)))
+    sides_xyz = _placed(backbone.main_xyz.T, lattice.offsets[:, average.points]).T
+    points_xyz, masses = (
+        np.vstack([backbone.rest_xyz, sides_xyz]),
+        np.append(backbone.rest_masses, average.masses),
+    )
     band = make_band(target, corners_of(points_xyz, MARGIN * target.resolution))
     difference = difference_from(band, points_xyz, masses)
-    odds, bulks = _odds(difference, whole, average)
-    correlations = _detail_correlations(difference, whole.main_xyz)
+    odds, bulks = _odds(difference, backbone, average, _composition(kinds))
+    correlations = _detail_correlations(difference, backbone.main_xyz)
 
-    owners = np.repeat(np.arange(len(models)), [len(one.alphas) for one in backbones])
-    firsts = np.flatnonzero(np.diff(owners) | np.diff(whole.chains)) + 1
-    profiles = []
-    for rows in np.split(np.arange(len(owners)), firsts):
+    profiles, ends = [], np.cumsum([len(one.kinds) for one in blanks])
+    for blank, rows in zip(blanks, np.split(np.arange(len(kinds)), ends[:-1]), strict=True):
         is_sound = uniform_filter1d(correlations[rows], SOUND_RUN) > SOUND_CORRELATION
         is_sound &= bulks[rows][is_sound].sum() > LEAST_BULK * average.masses[rows][is_sound].sum()
-        bonds = length((whole.main_xyz[rows[1:], 0] - whole.main_xyz[rows[:-1], 2]).T)
-        columns = whole.alphas[rows], whole.kinds[rows], np.append(bonds < LONGEST_BOND, False), odds[rows]
-        profiles.append(Profile(int(owners[rows[0]]), *columns, is_sound))
+        profiles.append(blank._replace(odds=odds[rows], is_sound=is_sound))
     return profiles
 
 
-def _backbone(model: AtomicModel, resolution: float) -> _Backbone:
-    atoms = atom_table(model.structure)
-    conformers = conformers_of(atoms)
+def _chains(model: AtomicModel, index: int, resolution: float) -> tuple[list[Profile], _Backbone]:
+    """A model's blank profiles, and its atoms."""
+    atoms, xyz = atom_table(model.structure), model.positions_xyz
+    conformers, labels = conformers_of(atoms), residue_labels(model, atoms)
     rows = np.unique(conformers.residues, return_index=True)[1]
     rows = rows[np.array(list(map(is_monomer, conformers.type_names)))[conformers.types[rows]]]
-    main = conformers.named(rows, atom_names(0)[:4])
+    main = conformers.named(rows, atom_names(GLYCINE))
     is_whole = (main[:3] >= 0).all(0) & (model.masses[main[1]] > 0)
     rows, main = rows[is_whole], np.where(main >= 0, main, main[1])[:, is_whole]
 
-    is_own = np.isin(atoms.residue_index, conformers.residues[rows])
-    masses = np.where(is_own, atoms.weights * np.isin(np.arange(len(is_own)), main), model.masses)
-    masses = masses * scattering(atoms.elements, resolution)
     # A modified amino acid, such as selenomethionine, counts as its parent.
     letters = [gemmi.find_tabulated_residue(name).one_letter_code.upper() for name in conformers.type_names]
     kinds = np.array([LETTERS.index(letter) if letter in LETTERS else UNKNOWN for letter in letters])
-    kinds = kinds[conformers.types[rows]]
-    is_plain = np.isin(kinds, (AMINO_ACIDS.index("ALA"), GLYCINE, UNKNOWN))
-    kinds[binary_opening(is_plain, np.ones(POLY_ALANINE))] = UNKNOWN
-    chain_ends = np.cumsum([chain.count_atom_sites() for chain in model.structure[0]])
-    chains, xyz = np.searchsorted(chain_ends, main[1], "right"), model.positions_xyz
-    return _Backbone(chains, main[1], kinds, xyz[main.T], xyz[masses > 0], masses[masses > 0])
+    kinds, residues = kinds[conformers.types[rows]], conformers.residues[rows]
+    chains = np.searchsorted(
+        np.cumsum([one.count_atom_sites() for one in model.structure[0]]), main[1], "right"
+    )
+    profiles = []
+    for chain in np.unique(chains).tolist():
+        own = np.flatnonzero(chains == chain)
+        is_plain = np.isin(kinds[own], (AMINO_ACIDS.index("ALA"), GLYCINE, UNKNOWN))
+        bonds = length((xyz[main[0, own[1:]]] - xyz[main[2, own[:-1]]]).T)
+        profiles.append(
+            Profile(
+                index,
+                chain,
+                Residues(*(field[residues[own]] for field in labels)),
+                np.where(binary_opening(is_plain, np.ones(POLY_ALANINE)), UNKNOWN, kinds[own]),
+                np.append(bonds < LONGEST_BOND, False),
+                odds=np.ones((len(own), UNKNOWN)),
+                is_sound=np.zeros(len(own), bool),
+            )
+        )
+    masses = np.where(np.isin(atoms.residue_index, residues), 0, model.masses)
+    masses[main] = atoms.weights[main]
+    masses *= scattering(atoms.elements, resolution)
+    return profiles, _Backbone(xyz[main.T], xyz[masses > 0], masses[masses > 0])
+
+
+def _composition(kinds: np.ndarray) -> np.ndarray:
+    """What to expect. With the usual one, a protein that is made of a few amino acids would be misread."""
+    counts = np.bincount(kinds, minlength=UNKNOWN + 1)
+    counts = counts[:UNKNOWN] + (counts[UNKNOWN] + USUAL_RESIDUES) * COMPOSITION
+    return counts / counts.sum()
 
 
 @cache
@@ -203,16 +231,14 @@ def _detail_correlations(difference: Difference, main_xyz: np.ndarray) -> np.nda
     return detail.agreement(main_xyz.reshape(-1, 3), residues).correlations
 
 
-def _odds(difference: Difference, backbone: _Backbone, average: _Means) -> tuple[np.ndarray, np.ndarray]:
+def _odds(
+    difference: Difference, backbone: _Backbone, average: _Means, composition: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """(residues, kinds); and the mass of side chain that the map shows at each."""
-    lattice, count = _lattice(), len(backbone.alphas)
+    lattice, count = _lattice(), len(backbone.main_xyz)
     distances = cdist(lattice.offsets.T, lattice.offsets.T)
     distinct, places = np.unique(distances, return_inverse=True)
     overlaps = difference.comparison.overlaps(distinct, lambda cycles: spline_gains(cycles) ** 2)[places]
-
-    counts = np.bincount(backbone.kinds, minlength=UNKNOWN + 1)
-    composition = counts[:UNKNOWN] + (counts[UNKNOWN] + USUAL_RESIDUES) * COMPOSITION
-    composition /= composition.sum()
 
     size, atoms = (round_up(own, per_octave=1) for own in (count, len(backbone.rest_masses)))
     rest = backbone.rest_xyz, backbone.rest_masses * difference.scales_at(backbone.rest_xyz)

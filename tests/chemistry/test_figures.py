@@ -25,7 +25,7 @@ def figures(*structures):
 
 def test_an_ideal_strand_has_no_fault():
     found = figures(peptide(NAMES))
-    assert (*found[:4], found.faults) == (0, 0, 100, 0, ())
+    assert (*(getattr(found, name) for name in FIGURES[:4]), found.faults) == (0, 0, 100, 0, ())
     assert found.bond_rmsz < 0.5 and found.angle_rmsz < 0.5
     np.testing.assert_allclose(
         [found.ramachandran.phi_deg, found.ramachandran.psi_deg], [[-110] * 10, [140] * 10], atol=0.01
@@ -116,4 +116,7 @@ def test_a_residue_without_density_heads_the_places():
 def test_the_figures_are_those_from_gemmis_topology_and_the_whole_top8000_grids(name, expected, data_dir):
     """The expected figures are of the protein alone, and count no rotamer of Arg or Lys."""
     found = figures(jaxfit.read_model(data_dir / "models" / name).structure)
-    assert (abs(np.subtract(found[:6], expected)) <= [0.5, 0.01, 0.1, 0.4, 0.04, 0.04]).all()
+    assert (
+        abs(np.subtract([getattr(found, name) for name in FIGURES], expected))
+        <= [0.5, 0.01, 0.1, 0.4, 0.04, 0.04]
+    ).all()

@@ -7,8 +7,9 @@ import pytest
 from Bio.Data.IUPACData import ambiguous_dna_values
 from Bio.Seq import reverse_complement
 
+from jaxfit.io.fasta import read_records
 from jaxfit.motif import find_motifs
-from jaxfit.motif.sequences import count_background, load_sequences, read_records
+from jaxfit.motif.sequences import count_background, load_sequences
 from jaxfit.motif.significance import Selector, column_ratios
 from jaxfit.motif.windows import lay_out
 

@@ -59,9 +59,9 @@ def test_the_models_the_tables_and_the_validation_name_the_same_chains(tmp_path)
     assert (stored.record["job"], stored.record["cross_validation"]) == ("build", TRIALS)
     assert stored.solutions == [None] * 3 and stored.validation and names(tmp_path) >= VALIDATION_FILES
     assert [list(row.values()) for row in stored.rows] == [
-        ["chain.pdb", "1", "B", "A", "ambiguous", "", "", "", ""],
-        ["other.pdb", "1", "", "", "unbuilt", "", "", "no pose stands out", ""],
-        ["chain.pdb", "2", "C", "A", "ambiguous", "A:1-5", "", "", ""],
+        ["chain.pdb", "1", "B", "A", "ambiguous", "", "", "", "", "", ""],
+        ["other.pdb", "1", "", "", "unbuilt", "", "", "no pose stands out", "", "", ""],
+        ["chain.pdb", "2", "C", "A", "ambiguous", "A:1-5", "", "", "", "", ""],
     ]
     last = ",".join(table(tmp_path / "domains.csv")[3].values())
     assert last == "chain.pdb,2,C,A:61-100,40,ambiguous,0.7,35.0,10.0,4.0,5.0,6.0"

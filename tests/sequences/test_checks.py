@@ -59,7 +59,7 @@ def test_a_chain_without_a_sequence_is_untested():
 
 def test_a_trace_and_a_nucleic_acid_have_no_entry():
     trace, duplex = protein()[protein()["name"] == "CA"], bendable.duplex(6)
-    assert check_sequences(target(), [bendable.model(trace), bendable.model(duplex)]) == []
+    assert check_sequences(target(), [bendable.model(trace), bendable.model(duplex)]) == ()
 
 
 def test_a_map_without_side_chains_tests_nothing():

@@ -1,13 +1,17 @@
 """What a validation finds. A number that cannot be measured is NaN."""
 
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.chemistry.results import FIGURES, Ramachandran
+from jaxfit.chemistry.results import FIGURES, ChainSequence, Fault, Stereochemistry
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.summaries import Summary, picked, summarised
+
+POOR_FIT = 0.5  # of the median residue's correlation
 
 
 class FscCurve(NamedTuple):
@@ -44,6 +48,30 @@ class Place(NamedTuple):
     problems: tuple[str, ...]  # the gravest first
 
 
+def poor_fits(labels: ResidueLabels, residue_ccs: np.ndarray) -> Iterator[Fault]:
+    """One with no correlation at all is as grave as a wrong hand."""
+    measured = residue_ccs[np.isfinite(residue_ccs)]
+    if measured.size and (limit := POOR_FIT * np.median(measured)) > 0:
+        for residue in np.flatnonzero(residue_ccs < limit):
+            cc = residue_ccs[residue]
+            yield Fault(
+                labels.first_atoms[residue], 3 - 2 * max(cc / limit, 0), f"fits poorly, with CC {cc:z.2f}"
+            )
+
+
+def rank_places(labels: ResidueLabels, faults: Iterable[Fault]) -> tuple[Place, ...]:
+    """By the sum of the gravities of a residue's faults."""
+    ordered = sorted(faults, key=lambda fault: -fault.gravity)
+    ends = np.array([(fault.atom, fault.other_atom or 0) for fault in ordered], int).reshape(-1, 2)
+    sums, texts = defaultdict[int, float](float), defaultdict[int, list[str]](list)
+    for fault, (residue, other) in zip(ordered, labels.of_atoms(ends).tolist(), strict=True):
+        sums[residue] += fault.gravity
+        texts[residue].append(
+            fault.text if fault.other_atom is None else f"{fault.text} {labels.name(other)}"
+        )
+    return tuple(Place(residue, tuple(texts[residue])) for residue in sorted(sums, key=lambda n: -sums[n]))
+
+
 @dataclass(frozen=True, eq=False)
 class Blob:
     """A connected piece of density that the model does not explain."""
@@ -59,7 +87,7 @@ class Blob:
 
 @summarised
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Validation:
+class Validation(Stereochemistry):
     """The agreement of placed models with a map, and their stereochemistry."""
 
     cc_mask: float
@@ -68,13 +96,6 @@ class Validation:
     q_score: float
     explained: float
     clashes: Clashes | None  # None if the model has no atoms but beads
-    clashscore: float
-    rama_outliers: float  # per cent, as are the next two
-    rama_favoured: float
-    rotamer_outliers: float
-    bond_rmsz: float
-    angle_rmsz: float
-    ramachandran: Ramachandran
     places: tuple[Place, ...]  # the worst first
     voxel_size: float  # Å; refined, where that was done
     header_voxel_size: float  # Å; that of the map as it was read, at which everything is measured
@@ -88,6 +109,7 @@ class Validation:
     difference_level: float  # a contour for it
     blobs: tuple[Blob, ...]  # heaviest first
     notes: tuple[str, ...]  # where the numbers depart from their published definitions
+    sequences: tuple[ChainSequence, ...] = ()  # one for each chain that has amino acids
 
     def residue_name(self, index: int) -> str:
         """As in "A:HIS 87"."""

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from html import escape
 
+from jaxfit.chemistry.results import ChainSequence
 from jaxfit.jobs.results import MeasuredLink, Result
 from jaxfit.maps.validation.results import Validation
 from jaxfit.output.links import LINKS, describe_links, link_rows
 from jaxfit.output.report.stereochemistry import ramachandran_data, stereochemistry_cards
-from jaxfit.output.report.table import badge, chart_values
+from jaxfit.output.report.table import badge, chart_values, remark_row
+from jaxfit.output.sequences import MEANINGS, SEQUENCES, describe_best, describe_shift
 from jaxfit.output.validation import (
     IMITATION,
     Measure,
@@ -63,13 +65,8 @@ def links_card(result: Result) -> str:
         for row in rows[:MOST_LISTED]
     )
     names = ("In the table", "In the result", "Bodies", "Length (Å)", "Limit (Å)", "")
-    head = "".join(f"<th>{name}</th>" for name in names)
     note = f"{describe_links(result)} Met links are drawn blue, and violated ones red. {LINKS} has them all."
-    return (
-        f'<section class="card links wide"><h2>Cross-links</h2><p class="note">{escape(note)}</p>'
-        f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{lines}</tbody></table></div>'
-        "</section>"
-    )
+    return _table_card("Cross-links", escape(note), names, lines)
 
 
 def measures_card(validation: Validation) -> str:
@@ -109,8 +106,42 @@ def detail_cards(validation: Validation) -> str:
             f"<table><thead><tr>{head}</tr></thead><tbody>{cells}</tbody></table>"
         )
     return (
-        stereochemistry_cards(validation)
+        _sequences_card(validation.sequences)
+        + stereochemistry_cards(validation)
         + f'{_CHARTS}<section class="card wide blobs"><h2>Unexplained density</h2>{body}</section>'
+    )
+
+
+def _sequences_card(chains: Sequence[ChainSequence]) -> str:
+    """Nothing if the side chains were not asked."""
+    if not any(chain.tested or chain.matches for chain in chains):
+        return ""
+    is_ranked = any(chain.matches for chain in chains)
+    names = ("Chain", "Sequence", "Nats", "Residues tested", *[f"Best of {SEQUENCES}"] * is_ranked)
+    rows = []
+    for chain in chains:
+        cells = [
+            escape(chain.chain),
+            badge(chain.verdict),
+            f"{chain.nats:z.0f}",
+            f"{chain.tested} of {chain.residues}",
+        ]
+        cells += [escape(describe_best(chain))] * is_ranked
+        rows.append(f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
+        rows += [
+            remark_row(f"Out of register: {describe_shift(one)}", len(names)) for one in chain.out_of_register
+        ]
+    note = " ".join(f"{badge(verdict)} {text.capitalize()}." for verdict, text in MEANINGS.items())
+    return _table_card("Sequences against the side chains", note, names, "".join(rows))
+
+
+def _table_card(title: str, note: str, names: Sequence[str], rows: str) -> str:
+    """The note and the rows are HTML."""
+    head = "".join(f"<th>{name}</th>" for name in names)
+    return (
+        f'<section class="card links wide"><h2>{title}</h2><p class="note">{note}</p>'
+        f'<div class="scroll"><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table></div>'
+        "</section>"
     )
 
 

@@ -200,7 +200,7 @@ def _build(result: BuildResult) -> PageContents:
     return PageContents(
         job="build",
         title=f"Model built in {result.density.name}",
-        summary=build.describe_outcome(result),
+        summary=" ".join([build.describe_outcome(result), *build.describe_renamings(result)]),
         table_title="Domains",
         columns=(),
         rows=rows,

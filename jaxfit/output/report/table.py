@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfit.chemistry.results import UNTESTED
 from jaxfit.jobs.results import Solution
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
@@ -56,6 +57,7 @@ def solutions_table(contents: PageContents) -> str:
         "Inside": True,
         "Precision": any(row.solution and not math.isnan(row.solution.precision) for row in rows),
         "Verdict": searched,
+        "Sequence": any(row.solution and row.solution.sequence not in ("", UNTESTED) for row in rows),
         "Supported": any(row.solution and not math.isnan(row.solution.supported) for row in rows),
     }
     shared = [name for name, shown in is_shown.items() if shown]
@@ -90,6 +92,7 @@ def _measures(found: Solution) -> dict[str, str]:
         "Score": f"{found.score:.3f}" if 0.01 <= abs(found.score) < 1000 else f"{found.score:.3g}",
         "z-score": "" if math.isnan(found.z_score) else f"{found.z_score:.1f}",
         "Precision": "" if math.isnan(found.precision) else f"{found.precision:.1f} Å",
+        "Sequence": found.sequence and badge(found.sequence),
         "Inside": f"{found.share_inside:.0%}",
         "Supported": "" if math.isnan(found.supported) else f"{found.supported:.0%}",
     }

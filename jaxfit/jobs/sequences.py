@@ -1,0 +1,100 @@
+"""What the side chains change in `assemble` and `build`: verdicts, and with a FASTA file sequences."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple
+
+from jaxfit.chemistry.results import DISAGREES, ChainSequence, joint_verdict
+from jaxfit.io.streams import listed
+from jaxfit.jobs.job import Job
+from jaxfit.jobs.results import BuiltCopy, PlacedModel
+from jaxfit.maps.validation.results import Validation
+from jaxfit.models.molecule import make_molecule
+from jaxfit.models.placement import Placement, as_given
+from jaxfit.sequences.alignment import Proteins
+from jaxfit.sequences.profiles import read_profiles
+from jaxfit.sequences.renaming import better_sequence, renamed
+
+
+def judged_bodies(
+    bodies: Sequence[PlacedModel], validation: Validation, first: int
+) -> tuple[PlacedModel, ...]:
+    """With verdicts on their sequences. The placed ones are the validation's models from `first` on."""
+    judged, numbers = [], count(first)
+    for body in bodies:
+        if solution := body.solution:
+            sequence = joint_verdict(_chains_of(validation, next(numbers)))
+            verdict = _doubted(solution.verdict) if sequence == DISAGREES else solution.verdict
+            solution = replace(solution, sequence=sequence, verdict=verdict)
+        judged.append(replace(body, solution=solution))
+    return tuple(judged)
+
+
+def judged_copies(copies: Sequence[BuiltCopy], validation: Validation, first: int) -> tuple[BuiltCopy, ...]:
+    """Likewise. Of a copy with several chains, only the domains of those that disagree are doubted."""
+    judged, numbers = [], count(first)
+    for copy in copies:
+        chains = _chains_of(validation, next(numbers)) if copy.model else []
+        wrong = {chain.input_chain or "_" for chain in chains if chain.verdict == DISAGREES}
+        domains = tuple(
+            replace(domain, verdict=_doubted(domain.verdict)) if wrong & domain.chains else domain
+            for domain in copy.domains
+        )
+        judged.append(replace(copy, domains=domains, sequence=joint_verdict(chains)) if copy.model else copy)
+    return tuple(judged)
+
+
+def _chains_of(validation: Validation, model: int) -> list[ChainSequence]:
+    return [chain for chain in validation.sequences if chain.model == model]
+
+
+def _doubted(verdict: str) -> str:
+    """The fold is in its place, so no more than the name is in doubt."""
+    return "ambiguous" if verdict == "confident" else verdict
+
+
+def relatives_warning(chains: Sequence[ChainSequence]) -> tuple[str, ...]:
+    if not (wrong := [chain for chain in chains if chain.verdict == DISAGREES]):
+        return ()
+    ids = f"chain{'s' * (len(wrong) > 1)} {listed([chain.chain or '_' for chain in wrong])}"
+    remedy = (
+        "sequences.csv ranks others" if wrong[0].matches else "--sequences, in build or score, can name it"
+    )
+    return (f"the side chains in the map are not those of {ids}: the site holds a relative; {remedy}",)
+
+
+class Renamed(NamedTuple):
+    placement: Placement  # of a new molecule, whose input is the built model with the new sequences
+    names: dict[str, str]  # of those sequences, by the chain's id
+
+    def completed(self, first: BuiltCopy, second: BuiltCopy) -> BuiltCopy:
+        """The second build of a copy, with what the first left out and rebuilt of its other chains."""
+
+        def both(field: str) -> str:
+            earlier = (
+                one for one in getattr(first, field).split() if one.rpartition(":")[0] not in self.names
+            )
+            return " ".join(dict.fromkeys([*earlier, *getattr(second, field).split()]))
+
+        return replace(second, left_out=both("left_out"), rebuilt=both("rebuilt"), renamed=self.names)
+
+
+def with_better_sequences(
+    job: Job, placements: Sequence[Placement], built: Sequence[Sequence[BuiltCopy]], proteins: Proteins
+) -> dict[int, Renamed]:
+    """By their places, the placements that have a chain to rename. `built` has the mates of each."""
+    models = [copy.model for mates in built for copy in mates if copy.model]
+    with job.monitor.stage("sequences"):
+        profiles, found, first = read_profiles(job.target, models), {}, 0
+        for index, old in enumerate(placements):
+            own = [one for one in profiles if one.model == first]
+            if renamings := list(
+                filter(None, (better_sequence(one, proteins, job.target.resolution) for one in own))
+            ):
+                molecule = make_molecule(renamed(models[first], renamings))
+                names = {str(one.profile.labels.chains[0]) or "_": one.name for one in renamings}
+                # No wrong placement spells a sequence, so whatever the search doubted is settled.
+                found[index] = Renamed(replace(as_given(molecule), mates=old.mates), names)
+            first += old.copies
+    return found
