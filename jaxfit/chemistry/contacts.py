@@ -48,6 +48,10 @@ class Contacts(NamedTuple):
     touching: np.ndarray  # Å: the sum of the radii
     is_hydrogen_bond: np.ndarray  # whether it is a donor with an acceptor, which may come closer
 
+    def are_clashes(self, lengths: np.ndarray) -> np.ndarray:
+        """At these distances, as the clashscore counts them."""
+        return self.touching - lengths >= np.where(self.is_hydrogen_bond, HYDROGEN_BOND_CLASH, CLASH)
+
 
 def spheres_of(
     atoms: AtomTable,

@@ -11,7 +11,7 @@ import gemmi
 import numpy as np
 from scipy.spatial import KDTree
 
-from jaxfit.chemistry.contacts import CLASH, HYDROGEN_BOND_CLASH, close_contacts
+from jaxfit.chemistry.contacts import CLASH, close_contacts
 from jaxfit.chemistry.hydrogens import with_hydrogens
 from jaxfit.chemistry.monomers import Dictionary
 from jaxfit.chemistry.restraints import Restraints
@@ -126,10 +126,11 @@ def _clashscore(model: Measured) -> tuple[float, list[Fault]]:
         return np.nan, []
     all_xyz = with_hydrogens(topology.hydrogens, model.atoms.positions_xyz.T)
     radii = spheres.radii * model.counts[spheres.parents]
-    pairs, touching, is_bond = close_contacts(spheres._replace(radii=radii), all_xyz, -CLASH)
-    overlaps = touching - distances(all_xyz[:, pairs])
-    is_clash = overlaps >= np.where(is_bond, HYDROGEN_BOND_CLASH, CLASH)
-    pairs, overlaps = np.sort(spheres.parents[pairs[:, is_clash]], axis=0), overlaps[is_clash]
+    contacts = close_contacts(spheres._replace(radii=radii), all_xyz, -CLASH)
+    lengths = distances(all_xyz[:, contacts.atoms])
+    is_clash = contacts.are_clashes(lengths)
+    pairs = np.sort(spheres.parents[contacts.atoms[:, is_clash]], axis=0)
+    overlaps = (contacts.touching - lengths)[is_clash]
     faults = []
     for row in _worst_of_each_residue(model, pairs[0], overlaps, CLASH):
         own, other = (name.decode() for name in model.atoms.names[pairs[:, row]])

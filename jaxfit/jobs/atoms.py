@@ -8,6 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from jaxfit.chemistry.monomers import Dictionary
+from jaxfit.jobs.cross_validation import Trials, cross_validate
 from jaxfit.jobs.job import Job
 from jaxfit.maps.target import Target
 from jaxfit.models.atoms import atom_table
@@ -43,14 +44,6 @@ MOST_FINAL_CYCLES = 3
 SOUND = 0.8, 1.5  # the RMSZ of the angles, and the clashscore
 
 
-class Trial(NamedTuple):
-    """One weight of the map."""
-
-    weight: float
-    work_fsc: float
-    free_fsc: float
-
-
 class RefinedCopy(NamedTuple):
     model: AtomicModel
     start: AtomicModel  # the same atoms in the input's shape and frame
@@ -74,7 +67,7 @@ def refine_atoms(
     state, comparison = parts.start, parts.compare(parts.start, band)
     if band.resolution <= FINE:
         drafts, parts, state = _with_side_chains(job, drafts, parts, comparison)
-    state, weight, trials = _cross_validate(job, parts, state, comparison, corners_xyz)
+    state, weight, trials = _weigh_map(job, parts, state, comparison, corners_xyz)
     state, comparison = _finish(job, parts, state, parts.compare(state, band, comparison.mask_zyx), weight)
     factors, copies = b_factors(parts.blurs(state), parts.masses > 0, comparison), list[RefinedCopy]()
     for draft, part, first in zip(drafts, parts.parts, parts.firsts, strict=False):
@@ -82,7 +75,7 @@ def refine_atoms(
         copies += _copies(draft, part, draft.refined(state.positions_xyz.T[own], factors[own], part.sharers))
     details: dict[str, object] = {
         "map_weight": weight,
-        "weight_trials": [trial._asdict() for trial in trials],
+        "weight_trials": trials.records("weight"),
         "without_restraints": sorted({name for draft in drafts for name in draft.topology.unknown}),
     }
     return Refined(copies, details)
@@ -140,33 +133,32 @@ def _fixed_part(job: Job, built: Sequence[Part], dictionary: Dictionary) -> list
     return [part._replace(is_movable=np.zeros_like(part.is_movable))]
 
 
-def _cross_validate(
+def _weigh_map(
     job: Job, parts: Parts, state: State, whole: Comparison, corners_xyz: np.ndarray
-) -> tuple[State, float, list[Trial]]:
+) -> tuple[State, float, Trials]:
     """Refine against part of the data, and give the map ever more weight until the rest is predicted worse.
 
-    That part is one half map if there are two, and otherwise all but the held-out shells. The bending has
-    seen all data, so the free FSC only compares weights.
+    That part is one half map if there are two, and otherwise all but the held-out shells.
     """
     halves = [_band_of(job.whole, half, corners_xyz) for half in job.whole.half_maps or ()]
-    (work, free), mask_zyx, trials = halves or (whole.band, None), whole.mask_zyx, list[Trial]()
+    (work, free), mask_zyx = halves or (whole.band, None), whole.mask_zyx
     comparison = parts.compare(state, work, mask_zyx, hold_out=free is None)
     state = refine(parts, state, comparison, WEIGHTS[0], LOOSENING[0])
     comparison = parts.compare(state, work, mask_zyx, hold_out=free is None)
     state = refine(parts, _searched(parts, state, comparison), comparison, WEIGHTS[0], LOOSENING[1])
-    weights = WEIGHTS if work.resolution <= FINE else WEIGHTS[:-1]
-    for weight in weights:  # each from the same state, so that all forget equally much of the bending
-        job.monitor.advance("weighing the map", len(trials), len(weights))
-        tried = refine(parts, state, comparison, weight, TRIAL)
+    states = {}
+
+    def attempt(weight: float) -> tuple[float, float]:
+        """Each from the same state, so that all forget equally much of the bending."""
+        states[weight] = tried = refine(parts, state, comparison, weight, TRIAL)
         after = parts.compare(tried, work, mask_zyx)
         if free:
-            trials.append(Trial(weight, after.correlation, parts.compare(tried, free, mask_zyx).correlation))
-        else:
-            trials.append(Trial(weight, after.work_correlation, after.free_correlation))
-        if trials[-1].free_fsc < max(trial.free_fsc for trial in trials) - OVERFITTED:
-            break
-        chosen = tried, weight
-    return *chosen, trials
+            return after.correlation, parts.compare(tried, free, mask_zyx).correlation
+        return after.work_correlation, after.free_correlation
+
+    weights = WEIGHTS if work.resolution <= FINE else WEIGHTS[:-1]
+    trials = cross_validate(job.monitor, "weighing the map", weights, attempt, OVERFITTED)
+    return states[trials.good[-1]], trials.good[-1], trials
 
 
 def _band_of(target: Target, half: DensityMap, corners_xyz: np.ndarray) -> Band:

@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit.chemistry.monomers import Dictionary
 from jaxfit.jobs.atoms import Refined, RefinedCopy, refine_atoms
+from jaxfit.jobs.cross_validation import Trials, cross_validate
 from jaxfit.jobs.diagnosis import Diagnosis, check_domains, check_starts
 from jaxfit.jobs.hinges import Hinges
 from jaxfit.jobs.job import BLURRED, DOMAINS_ONLY, STIFFLY, Job
@@ -47,14 +48,6 @@ class Built(NamedTuple):
     details: dict[str, object]  # for run.json
 
 
-class Trial(NamedTuple):
-    """One stiffness of the cross-validation."""
-
-    stiffness: float
-    work_fsc: float
-    free_fsc: float
-
-
 def build_molecules(
     job: Job, dictionary: Dictionary, proteins: Proteins | None, *, in_place: bool, keep_all: bool
 ) -> Built:
@@ -69,7 +62,7 @@ def build_molecules(
     if job.links and not in_place:
         placing, sampling = _place_by_links(job, placing)
 
-    placements, stiffness, trials = placing.placements, None, list[Trial]()
+    placements, stiffness, trials = placing.placements, None, Trials()
     built, of_atoms = dict[Molecule, list[BuiltCopy]](), dict[str, object]()
     if placements:
         if any(one.molecule.loose.any() for one in placements):
@@ -78,7 +71,8 @@ def build_molecules(
                 job, job.settle(with_loose_residues(job, placements), [(STIFFLY, 0)])
             )
         with job.monitor.stage("bend"):
-            stiffness, trials = _cross_validate(job, placements)
+            trials = _try_stiffnesses(job, placements)
+            stiffness = trials.good[0]
             placements = on_shared_sites(_bend_finally(job, placements, stiffness))
         finish = partial(_built_copies, job, dictionary=dictionary, keep_all=keep_all, in_place=in_place)
         finished, of_atoms = finish(placements)
@@ -107,7 +101,7 @@ def build_molecules(
     details: dict[str, object] = {
         "in_place": in_place,
         "stiffness": stiffness,
-        "cross_validation": [trial._asdict() for trial in trials],
+        "cross_validation": trials.records("stiffness"),
         "symmetry_kept": any(one.copies > 1 for one in placements),
         **of_atoms,
     }
@@ -158,20 +152,18 @@ def _telling_domains(placements: Sequence[Placement]) -> list[tuple[str, Body]]:
     ]
 
 
-def _cross_validate(job: Job, placements: Sequence[Placement]) -> tuple[float, list[Trial]]:
-    """Bend ever more softly without the held-out shells, and choose by how well the free one is predicted.
-
-    The stiff bending that went before has seen all shells, so the free FSC only compares stiffnesses.
-    """
-    band, trials = job.band(placements), list[Trial]()
+def _try_stiffnesses(job: Job, placements: Sequence[Placement]) -> Trials:
+    """Bend ever more softly without the held-out shells."""
+    band = job.band(placements)
     comparison = compare_placements(band, placements, hold_out=True)
-    for stiffness in STIFFNESSES:
-        job.monitor.advance("bending", len(trials), len(STIFFNESSES))
+
+    def attempt(stiffness: float) -> tuple[float, float]:
+        nonlocal placements
         placements = job.bend(placements, comparison, Softness(stiffness, TRIAL_STEPS))
         after = compare_placements(band, placements, comparison.mask_zyx)
-        trials.append(Trial(stiffness, after.work_correlation, after.free_correlation))
-    good_enough = max(trial.free_fsc for trial in trials) - WORTH_SOFTENING
-    return next(trial.stiffness for trial in trials if trial.free_fsc >= good_enough), trials
+        return after.work_correlation, after.free_correlation
+
+    return cross_validate(job.monitor, "bending", STIFFNESSES, attempt, WORTH_SOFTENING)
 
 
 def _bend_finally(job: Job, placements: list[Placement], stiffness: float) -> list[Placement]:

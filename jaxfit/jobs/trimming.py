@@ -13,6 +13,7 @@ from jaxfit.maps.target import Target
 from jaxfit.models.molecule import Molecule
 from jaxfit.models.placement import BUMP, Placement, seen_masses
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.refine.atoms import scattering
 from jaxfit.refine.difference import Difference, difference_from
 
 SHORT_LOOP = 8  # residues; a loose run up to this long between two in the core cannot stray far from them
@@ -25,7 +26,6 @@ LEAST_OCCUPANCY, LEAST_CORRELATION = 0.4, 0.55
 LEAST_GAIN = 1.0  # nats; a water gains that in a map of about 3 Å, and a free ion in one of about 6 Å
 # A bond vouches for a ligand, so it goes only if the map could show it by so many nats, and has this little.
 TELLING, BONDED_OCCUPANCY = 5.0, 0.25
-OXYGEN, HEAVY_ATOMS = 16.0, 0.4  # a heavier atom scatters electrons less than its mass says, by this power
 
 
 def with_loose_residues(job: Job, placements: Sequence[Placement]) -> list[Placement]:
@@ -80,7 +80,7 @@ def _shown_in(difference: Difference, residual: DensityMap, placement: Placement
         return shown
     residues, groups = np.unique(atoms.residue_index[counted], return_inverse=True)
     masses = np.where(atoms.is_water, atoms.weights, molecule.model.masses)[counted]
-    masses = masses / np.maximum(atoms.weights[counted] / OXYGEN, 1) ** HEAVY_ATOMS
+    masses = masses * scattering(atoms.elements[counted], difference.resolution)
     found = difference.agreement_of_new(
         residual, placement.place(molecule.all_atoms)[counted], masses, groups
     )

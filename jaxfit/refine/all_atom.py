@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.spatial import KDTree
 
-from jaxfit.chemistry.contacts import CLASH, HYDROGEN_BOND_CLASH, TRACE, Contacts
+from jaxfit.chemistry.contacts import TRACE, Contacts
 from jaxfit.chemistry.monomers import read_dictionary
 from jaxfit.chemistry.restraints import Restraints
 from jaxfit.keeping import kept
@@ -144,12 +144,10 @@ def strain(parts: Parts, state: State) -> tuple[float, float]:
     angles = angles.take(np.flatnonzero(parts.is_movable[angles.atoms[1]]))
     deviations = (vectors.bond_angles(state.positions_xyz[:, angles.atoms]) - angles.ideals) / angles.sigmas
     contacts, lengths, _ = _contacts(parts, state)
-    is_clash = contacts.touching - lengths >= np.where(contacts.is_hydrogen_bond, HYDROGEN_BOND_CLASH, CLASH)
     is_movable = parts.is_movable[parents]
-    clashes = (is_clash & np.append(is_movable, True).take(contacts.atoms, mode="clip").any(0)).sum()
-    return float(np.sqrt(np.sum(deviations**2) / max(len(deviations), 1))), 1000 * clashes / max(
-        is_movable.sum(), 1
-    )
+    counts = np.append(is_movable, True).take(contacts.atoms, mode="clip").any(0)
+    clashscore = 1000 * contacts.are_clashes(lengths)[counts].sum() / max(is_movable.sum(), 1)
+    return float(np.sqrt(np.sum(deviations**2) / max(len(deviations), 1))), clashscore
 
 
 def _contacts(parts: Parts, state: State) -> tuple[Contacts, np.ndarray, np.ndarray]:
