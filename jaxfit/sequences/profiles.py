@@ -34,7 +34,6 @@ from jaxfit.chemistry.residues import (
     in_backbone_frame,
 )
 from jaxfit.chemistry.results import COARSEST_TESTED
-from jaxfit.io.elements import is_monomer
 from jaxfit.maps.grids import corners_of
 from jaxfit.maps.target import Target
 from jaxfit.models.atoms import atom_table
@@ -70,7 +69,9 @@ USUAL_RESIDUES = 100  # of the usual composition are added to the models' own, w
 # Right ones have about 0.85, and those that are 1.5 Å off about 0.45.
 SOUND_CORRELATION, SOUND_RUN = 0.6, 7
 DETAIL, LEAST_DETAIL = 5.5, 1.4  # Å where that detail begins; and resolution lengths, in a coarser map
-LEAST_BULK = 0.5  # of the usual mass of side chains; a chain that has less lies in a map that shows none
+# A chain with less than this of the usual share of large, firm side chains lies in a map that shows none, as
+# one that is simulated from a backbone does. That has about 0.2, and a real map 0.65 to 1.
+LARGE, LEAST_LARGE = [LETTERS.index(letter) for letter in "FHILWY"], 0.5
 TRUST, TRUST_IF_UNSOUND = 0.97, 0.6  # that a residue's odds are those of the amino acid that is there
 
 
@@ -133,13 +134,13 @@ def read_profiles(target: Target, models: Sequence[AtomicModel]) -> list[Profile
     )
     band = make_band(target, corners_of(points_xyz, MARGIN * target.resolution))
     difference = difference_from(band, points_xyz, masses)
-    odds, bulks = _odds(difference, backbone, average, _composition(kinds))
+    odds, large = _odds(difference, backbone, average, _composition(kinds))
     correlations = _detail_correlations(difference, backbone.main_xyz)
 
     profiles, ends = [], np.cumsum([len(one.kinds) for one in blanks])
     for blank, rows in zip(blanks, np.split(np.arange(len(kinds)), ends[:-1]), strict=True):
         is_sound = uniform_filter1d(correlations[rows], SOUND_RUN) > SOUND_CORRELATION
-        is_sound &= bulks[rows][is_sound].sum() > LEAST_BULK * average.masses[rows][is_sound].sum()
+        is_sound &= large[rows][is_sound].sum() > LEAST_LARGE * COMPOSITION[LARGE].sum() * is_sound.sum()
         profiles.append(blank._replace(odds=odds[rows], is_sound=is_sound))
     return profiles
 
@@ -149,7 +150,7 @@ def _chains(model: AtomicModel, index: int, resolution: float) -> tuple[list[Pro
     atoms, xyz = atom_table(model.structure), model.positions_xyz
     conformers, labels = conformers_of(atoms), residue_labels(model, atoms)
     rows = np.unique(conformers.residues, return_index=True)[1]
-    rows = rows[np.array(list(map(is_monomer, conformers.type_names)))[conformers.types[rows]]]
+    rows = rows[atoms.is_polymer[atoms.first_atoms]]
     main = conformers.named(rows, atom_names(GLYCINE))
     is_whole = (main[:3] >= 0).all(0) & (model.masses[main[1]] > 0)
     rows, main = rows[is_whole], np.where(main >= 0, main, main[1])[:, is_whole]
@@ -234,7 +235,7 @@ def _detail_correlations(difference: Difference, main_xyz: np.ndarray) -> np.nda
 def _odds(
     difference: Difference, backbone: _Backbone, average: _Means, composition: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(residues, kinds); and the mass of side chain that the map shows at each."""
+    """(residues, kinds); and at each, the chance of a large side chain if the map is taken at its word."""
     lattice, count = _lattice(), len(backbone.main_xyz)
     distances = cdist(lattice.offsets.T, lattice.offsets.T)
     distinct, places = np.unique(distances, return_inverse=True)
@@ -252,8 +253,8 @@ def _odds(
     )
     with jax.enable_x64(False):
         found = devices.jitted(_posteriors)(difference.comparison.weighted, *in_single_precision(tables))
-    posteriors, bulks = same_on_all_hosts(found)
-    return posteriors[:count] / composition, bulks[:count]
+    posteriors, biased = same_on_all_hosts(found)
+    return posteriors[:count] / composition, biased[:count, LARGE].sum(1)
 
 
 def _posteriors(
@@ -266,8 +267,8 @@ def _posteriors(
     lattice: _Lattice,
     overlaps: Float[Array, "points points"],
     composition: Float[Array, " kinds"],
-) -> tuple[Float[Array, "residues kinds"], Float[Array, " residues"]]:
-    """The chance of each kind, and the mean mass before the map's bias is taken out. Padding has no scale."""
+) -> tuple[Float[Array, "residues kinds"], Float[Array, "residues kinds"]]:
+    """The chance of each kind, after the map's bias is taken out and before. Padding has no scale."""
     frames_xyz, priors = main_xyz.T, lattice.priors.sum(1)
     is_of_kind = (lattice.priors > 0).astype(scales.dtype)
 
@@ -286,12 +287,12 @@ def _posteriors(
         fair = _weighed(biased, is_of_kind @ _corrections(biased @ is_of_kind, scales > 0, composition))
         new = fair @ lattice.masses.T
         # Half a step, or two neighbours would both take and both leave the same density in turn.
-        return _heaviest((old + new) / 2), (fair @ is_of_kind, biased @ lattice.masses.sum(0))
+        return _heaviest((old + new) / 2), (fair @ is_of_kind, biased @ is_of_kind)
 
     with jax.default_matmul_precision("highest"):
         squares = (overlaps @ lattice.masses * lattice.masses).sum(0)
-        _, (posteriors, bulks) = jax.lax.scan(one_round, average, length=ROUNDS)
-    return posteriors[-1], bulks[-1]
+        _, (posteriors, biased) = jax.lax.scan(one_round, average, length=ROUNDS)
+    return posteriors[-1], biased[-1]
 
 
 def _corrections(

@@ -62,9 +62,12 @@ def test_a_trace_and_a_nucleic_acid_have_no_entry():
     assert check_sequences(target(), [bendable.model(trace), bendable.model(duplex)]) == ()
 
 
-def test_a_map_without_side_chains_tests_nothing():
+@pytest.mark.parametrize("noise", [0.05, 0.3])
+def test_a_map_without_side_chains_tests_nothing(noise):
     stumps = protein()[np.isin(protein()["name"], ["N", "CA", "C", "O", "CB"])]
-    assert checked(protein(), make_target(fine_density(stumps), RESOLUTION)).verdict == "untested"
+    assert (
+        checked(protein(), make_target(fine_density(stumps, noise=noise), RESOLUTION)).verdict == "untested"
+    )
 
 
 @pytest.mark.slow
