@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.chemistry.results import DISAGREES, UNTESTED, joint_verdict
+from jaxfit.chemistry.results import COARSEST_TESTED, DISAGREES, UNTESTED, joint_verdict
 from jaxfit.jobs.job import STIFFLY, Job
 from jaxfit.jobs.judge import CLEAR_NATS, SAME_SITE, doubted, with_sequence
 from jaxfit.jobs.ranking import Screened
@@ -24,7 +24,7 @@ from jaxfit.models.placement import as_given
 from jaxfit.refine.bending import Softness
 from jaxfit.runtime import threads
 from jaxfit.runtime.monitor import Monitor
-from jaxfit.sequences.checks import COARSEST, check_sequences
+from jaxfit.sequences.checks import check_sequences
 from jaxfit.settings import Settings
 
 IDENTIFIED, ONE_OF_THESE, RELATIVE, NONE_OF_THESE = (
@@ -109,7 +109,7 @@ def ask_side_chains(
     wanted = [
         one
         for site in sites
-        if target.resolution <= (COARSEST if len(site.contenders) == 1 else COARSEST_COMPARED)
+        if target.resolution <= (COARSEST_TESTED if len(site.contenders) == 1 else COARSEST_COMPARED)
         for one in site.contenders
     ][:MOST_BUILT]
     molecules = {one.name: molecule_of(one.name) for one in wanted}

@@ -19,7 +19,7 @@ from jaxfit.jobs.loops import rebuild_loops
 from jaxfit.jobs.place import Placing, Refusal, place_molecules
 from jaxfit.jobs.results import BuiltCopy, BuiltDomain
 from jaxfit.jobs.sampling import Sampling, sample_missing
-from jaxfit.jobs.sequences import with_better_sequences
+from jaxfit.jobs.sequences import place_for_renaming, with_better_sequences
 from jaxfit.jobs.trimming import kept_residues, with_loose_residues
 from jaxfit.models.body import Body
 from jaxfit.models.domains import Domain
@@ -52,7 +52,9 @@ def build_molecules(
     job: Job, dictionary: Dictionary, proteins: Proteins | None, *, in_place: bool, keep_all: bool
 ) -> Built:
     """Every copy that was asked for has an entry, and an open molecule has one even if no copy fits."""
-    placing = _take_as_given(job) if in_place else place_molecules(job)
+    placing = (
+        _take_as_given(job) if in_place else place_for_renaming(job) if proteins else place_molecules(job)
+    )
     telling, diagnosis, sampling = _telling_domains(placing.placements), Diagnosis({}), None
     if telling:
         with job.monitor.stage("diagnose"):

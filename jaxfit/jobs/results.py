@@ -251,9 +251,7 @@ class BuiltCopy:
     reason: str = ""
     rebuilt: str = ""  # loops and ends that were built anew from the map
     sequence: str = ""  # "agrees", "disagrees" or "untested"
-    renamed: Mapping[str, str] = field(
-        default_factory=dict
-    )  # the sequences that its chains took, by their ids
+    renamed: Mapping[str, str] = field(default_factory=dict)  # the sequences that chains took, by chain id
 
 
 @summarised

@@ -5,9 +5,12 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
-from jaxfit.chemistry.results import DISAGREES, ChainSequence, joint_verdict
+from jaxfit.chemistry.results import COARSEST_TESTED, DISAGREES, ChainSequence, joint_verdict
 from jaxfit.io.streams import listed
+from jaxfit.jobs.contest import lesser_copies
 from jaxfit.jobs.job import Job
+from jaxfit.jobs.judge import doubted, with_sequence
+from jaxfit.jobs.place import Placing, place_molecules
 from jaxfit.jobs.results import BuiltCopy, PlacedModel
 from jaxfit.maps.validation.results import Validation
 from jaxfit.models.molecule import make_molecule
@@ -23,10 +26,9 @@ def judged_bodies(
     """With verdicts on their sequences. The placed ones are the validation's models from `first` on."""
     judged, numbers = [], count(first)
     for body in bodies:
-        if solution := body.solution:
-            sequence = joint_verdict(_chains_of(validation, next(numbers)))
-            verdict = _doubted(solution.verdict) if sequence == DISAGREES else solution.verdict
-            solution = replace(solution, sequence=sequence, verdict=verdict)
+        solution = body.solution and with_sequence(
+            body.solution, joint_verdict(_chains_of(validation, next(numbers)))
+        )
         judged.append(replace(body, solution=solution))
     return tuple(judged)
 
@@ -38,7 +40,7 @@ def judged_copies(copies: Sequence[BuiltCopy], validation: Validation, first: in
         chains = _chains_of(validation, next(numbers)) if copy.model else []
         wrong = {chain.input_chain or "_" for chain in chains if chain.verdict == DISAGREES}
         domains = tuple(
-            replace(domain, verdict=_doubted(domain.verdict)) if wrong & domain.chains else domain
+            replace(domain, verdict=doubted(domain.verdict)) if wrong & domain.chains else domain
             for domain in copy.domains
         )
         judged.append(replace(copy, domains=domains, sequence=joint_verdict(chains)) if copy.model else copy)
@@ -49,11 +51,6 @@ def _chains_of(validation: Validation, model: int) -> list[ChainSequence]:
     return [chain for chain in validation.sequences if chain.model == model]
 
 
-def _doubted(verdict: str) -> str:
-    """The fold is in its place, so no more than the name is in doubt."""
-    return "ambiguous" if verdict == "confident" else verdict
-
-
 def relatives_warning(chains: Sequence[ChainSequence]) -> tuple[str, ...]:
     if not (wrong := [chain for chain in chains if chain.verdict == DISAGREES]):
         return ()
@@ -62,6 +59,21 @@ def relatives_warning(chains: Sequence[ChainSequence]) -> tuple[str, ...]:
         "sequences.csv ranks others" if wrong[0].matches else "--sequences, in build or score, can name it"
     )
     return (f"the side chains in the map are not those of {ids}: the site holds a relative; {remedy}",)
+
+
+def place_for_renaming(job: Job) -> Placing:
+    """Also in the sites of relatives, if the map can name them. Such a copy is in doubt until renamed."""
+    if job.target.resolution > COARSEST_TESTED:
+        return place_molecules(job)
+    placing = place_molecules(job, fills_relatives=True)
+    lesser = lesser_copies(job, placing.placements)
+    placements = [
+        replace(one, finding=one.finding._replace(verdict=doubted(one.finding.verdict)))
+        if one in lesser
+        else one
+        for one in placing.placements
+    ]
+    return placing._replace(placements=placements)
 
 
 class Renamed(NamedTuple):
@@ -85,7 +97,7 @@ def with_better_sequences(
 ) -> dict[int, Renamed]:
     """By their places, the placements that have a chain to rename. `built` has the mates of each."""
     models = [copy.model for mates in built for copy in mates if copy.model]
-    with job.monitor.stage("sequences"):
+    with job.monitor.stage("sequence"):
         profiles, found, first = read_profiles(job.target, models), {}, 0
         for index, old in enumerate(placements):
             own = [one for one in profiles if one.model == first]
