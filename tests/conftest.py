@@ -26,3 +26,9 @@ def data_dir():
     """Tests marked `data` fail, and do not skip, without their files."""
     assert os.environ.get("JAXFIT_TEST_DATA"), "set JAXFIT_TEST_DATA to the folder of public test data"
     return Path(os.environ["JAXFIT_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def fault(data_dir):
+    """The path of a file that a release got wrong, in whichever of their two folders it lies."""
+    return lambda name: next(data_dir.glob(f"*faults/{name}"))

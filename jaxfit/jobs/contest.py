@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from jaxfit.jobs.hinges import Hinges
 from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import CLEAR_NATS, fisher_z
 from jaxfit.jobs.selection import Candidate
@@ -178,7 +179,8 @@ def lesser_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:
     lesser = _lesser(job, placements)
     if lesser.any() and not job.bends:
         loose_job = _bendable_job(job)
-        lesser = _lesser(loose_job, loose_job.settle(list(map(_bendable, placements))))
+        bent = Hinges(loose_job).mend(loose_job.settle(list(map(_bendable, placements))))
+        lesser = _lesser(loose_job, bent)
     return list(compress(placements, lesser))
 
 

@@ -28,6 +28,7 @@ SOUND = 0.6  # the share of supported residues from which a domain is taken to b
 MOST_SOUND = 0.35  # of a part's residues; with more of them in sound domains, it is not moved as one
 ROUNDS = 4  # each goes one level down the tree, or one domain further along the chain
 SAME_HINGE = 5  # residues; bending soon makes up for so few on the wrong side
+SHARED_BY_HALVES = 0.25  # of the supported residues; both sides of a hinge are supported near it
 SOME_DENSITY = 0.4  # of what the rest of a chain has
 
 # Of symmetry mates.
@@ -182,6 +183,23 @@ def _may_be_halves(a: Placement, b: Placement, sound: dict[object, set[Domain]])
         return False
     a_xyz, b_xyz = (np.concatenate([s.anchors_xyz[d.residues] for d in sound[s.identity]]) for s in (a, b))
     return bool(KDTree(a_xyz).query(b.mates.move(b_xyz))[0].min() < 2 * WIDEST_GAP)
+
+
+def second_halves(job: Job, placements: Sequence[Placement]) -> list[Placement]:
+    """Of rigid copies, which no hinge can join, the lesser of each two that are the sides of one.
+
+    Those meet at the hinge, where they have the same residue, and the map bears out different parts of them.
+    """
+    halves = []
+    for a, b in combinations(placements, 2):
+        if a.molecule is not b.molecule or a in halves or b in halves:
+            continue
+        core = a.molecule.is_core
+        if np.linalg.norm(a.anchors_xyz[core] - b.mates.move(b.anchors_xyz[core]), axis=2).min() < WIDEST_GAP:
+            own, others = job.supported(a), job.supported(b)
+            if (own & others).sum() < SHARED_BY_HALVES * min(own.sum(), others.sum()):
+                halves.append(b if own.sum() >= others.sum() else a)
+    return halves
 
 
 def untied_where_broken(job: Job, placements: Sequence[Placement]) -> list[Placement] | None:

@@ -26,7 +26,7 @@ import numpy as np
 from jaxfit.jobs.contest import contest, find_likenesses, lesser_copies
 from jaxfit.jobs.diagnosis import Diagnosis, explain_failure
 from jaxfit.jobs.fit import Fit, fit_body, glance, look_closer, quick_fit
-from jaxfit.jobs.hinges import Hinges, untied_where_broken
+from jaxfit.jobs.hinges import Hinges, second_halves, untied_where_broken
 from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, doubted, shares_in_density
 from jaxfit.jobs.results import Solution
@@ -70,6 +70,7 @@ ONLY_NOISE = "the map cannot be told from noise"
 NO_ROOM = "no density is left that could hold it"
 OUTDONE = "other models explain its sites better"
 UNSUPPORTED = "the map bears out too little of it"
+SECOND_HALF = "it is the other side of a hinge in a copy that is placed; build can bend that"
 UNLIKE_ITS_COPIES = "it does not fit as the other copies do"
 
 
@@ -451,11 +452,14 @@ class _Placer:
         """A new placement that draws an objection is dismissed, and its site is not tried again."""
         job = self.job
         new = {one: self._unbent[one.identity] for one in placements if one.identity in self._unbent}
-        shares = threads.side_by_side(
-            lambda one: job.support(one, new[one].part.domain.residues).shares[0] if job.bends else 1,
-            list(new),
-        )
-        wrong = {one: UNSUPPORTED for one, share in zip(new, shares, strict=True) if share < LEAST_SUPPORTED}
+        if job.bends:
+            found_by = {one: candidate.part.domain.residues for one, candidate in new.items()}
+            shares = threads.side_by_side(lambda one: job.support(one, found_by[one]).shares[0], list(new))
+            wrong = {
+                one: UNSUPPORTED for one, share in zip(new, shares, strict=True) if share < LEAST_SUPPORTED
+            }
+        else:
+            wrong = {one: SECOND_HALF for one in second_halves(job, placements) if one in new}
         sound = [] if self.fills_relatives else [one for one in placements if one not in wrong]
         lesser = [one for one in lesser_copies(job, sound) if one in new]
         self.lesser_sites += [new[one] for one in lesser]

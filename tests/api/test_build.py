@@ -507,8 +507,8 @@ def test_unsure_sugars_and_ions_are_written_where_the_map_has_them_and_listed_wh
 
 @pytest.mark.data
 @pytest.mark.parametrize("turn_rad", [(0, 0, 0), (0.4, 0.05, 2.1), (1.5, 0.4, -1.0), (-2.0, 1.1, 0.3)])
-def test_a_glycan_with_density_is_built_whole_from_any_frame(data_dir, turn_rad, tmp_path):
-    folder = data_dir / "open_faults"
+def test_a_glycan_with_density_is_built_whole_from_any_frame(fault, turn_rad, tmp_path):
+    folder = fault("glycan.cif.gz").parent
     given = gemmi.read_structure(str(folder / "glycan.cif.gz"))
     turn = gemmi.Mat33(Rotation.from_rotvec(turn_rad).as_matrix().tolist())
     given[0].transform_pos_and_adp(gemmi.Transform(turn, gemmi.Vec3(0, 0, 0)))

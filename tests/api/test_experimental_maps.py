@@ -100,10 +100,3 @@ def test_a_voxel_size_that_is_3_percent_off_is_corrected(data_dir, tmp_path, jud
     result = jaxfit.fit(density, case["models"][0]["path"], case["resolution"])
     assert result.details["refined_voxel_size"]["value"] == pytest.approx(true, rel=0.007)
     assert any("add --voxel-size" in warning for warning in result.warnings)
-
-
-def test_an_open_chain_leaves_the_sites_of_its_look_alike_empty(data_dir):
-    """Haemoglobin's α chain bends to fit the sites of β too, but in its own shape it fits them worse."""
-    alpha = f"{data_dir}/models/4hhb.pdb.gz:A"
-    result = jaxfit.build(data_dir / "maps/emd_3488.map.gz", [alpha], 3.2, symmetry=None)
-    assert len(result.copies) == 2

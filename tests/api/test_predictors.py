@@ -324,14 +324,11 @@ def test_a_screen_ranks_each_job_once_and_goes_past_a_damaged_zip(tmp_path):
 
 
 @pytest.mark.data
-def test_downloads_with_known_answers(data_dir):
-    def first(*folders):
-        return next(path for folder in folders if (path := data_dir / folder).exists())
-
-    ring, job = data_dir / "faults/ring.mrc.gz", first("open_faults/fold_job.zip", "faults/fold_job.zip")
+def test_downloads_with_known_answers(fault):
+    ring, job = fault("ring.mrc.gz"), fault("fold_job.zip")
     assert [bool(copy.model) for copy in jaxfit.build(ring, [(job, 6)], 12).copies] == [True] * 6
     assert [bool(copy.model) for copy in jaxfit.build(ring, [job], 12, in_place=True).copies] == [True]
-    assert load_molecules([first("open_faults/chai", "faults/chai")])[0].pae.shape == (228, 228)
-    fragments = first("open_faults/fragments", "faults/fragments")
+    assert load_molecules([fault("chai")])[0].pae.shape == (228, 228)
+    fragments = fault("fragments")
     (copy,) = jaxfit.build(f"{fragments}.mrc.gz", [fragments], 7).copies
     assert len(copy.model.structure[0][0]) == 346

@@ -214,10 +214,8 @@ def test_a_ligand_takes_its_restraints_or_keeps_its_geometry(words, length, tmp_
 
 
 @pytest.mark.data
-def test_the_isopeptide_between_two_chains_holds(data_dir):
-    (model_path,), (map_path,) = (
-        (data_dir / "open_faults").glob(f"isopeptide.{end}*") for end in ("pdb", "mrc")
-    )
+def test_the_isopeptide_between_two_chains_holds(fault):
+    model_path, map_path = fault("isopeptide.pdb*"), fault("isopeptide.mrc*")
     structure = jaxfit.build(map_path, [model_path], 5, in_place=True).copies[0].model.structure
     (link,) = structure.connections
     first, second = (structure[0].find_cra(end).atom for end in (link.partner1, link.partner2))
