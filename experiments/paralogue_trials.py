@@ -101,7 +101,7 @@ class Trial(NamedTuple):
         placements = untie(place_molecules(job).placements)
         facts = dict(zip(self._fields[:6], self, strict=False))
         for one in placements:
-            placed = moved(chain_of(one.molecule.model), one.place(one.molecule.all_atoms))
+            placed = chain_of(one.model())
             yield facts | {
                 "model": one.molecule.name,
                 "verdict": one.finding.verdict,

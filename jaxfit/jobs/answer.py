@@ -123,9 +123,7 @@ def ask_side_chains(
 def _built(job: Job, molecule: Molecule, contender: Contender) -> Contender:
     (bent,) = job.settle([as_given(molecule).moved(*contender.move)], BENDING)
     with job.monitor.stage("sequence"):
-        chains = check_sequences(
-            job.target, [replace(molecule.model, positions_xyz=bent.place(molecule.all_atoms))]
-        )
+        chains = check_sequences(job.target, [bent.model()])
     if not chains:  # it has no side chains to ask about
         return contender
     return contender._replace(sequence=joint_verdict(chains), nats=sum(chain.nats for chain in chains))

@@ -16,16 +16,19 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from jaxfit.chemistry.results import AGREES, COARSEST_TESTED, joint_verdict
 from jaxfit.jobs.hinges import Hinges
 from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import CLEAR_NATS, fisher_z
 from jaxfit.jobs.selection import Candidate
+from jaxfit.maps.support import noise_variance
 from jaxfit.models.domains import Domain
 from jaxfit.models.molecule import MOST_COPIES, Molecule, per_molecule
 from jaxfit.models.placement import Placement
 from jaxfit.models.relatives import SAME_PROTEIN, Alignment, align, laid_over, share_a_fold
 from jaxfit.refine.bending import compare_placements, misfit_of
 from jaxfit.runtime import threads
+from jaxfit.sequences.checks import check_sequences
 
 SIMILAR_MASS = 2.0  # a ratio; a model that differs by more cannot explain a site about as well
 SAME_CENTRE = 0.5  # radii of gyration between two bodies in one site
@@ -39,7 +42,6 @@ HOPELESS = 0.5  # of what the holder explains; bending has never brought back a 
 # correlation. At 4 to 8 Å, a paralogue's site gives 0.87 to 0.92. Below the second limit, nothing excuses it.
 LIKE_THE_BEST, UNLIKE_THE_BEST = 0.92, 0.75
 STANDARD_ERRORS = 3.0  # by which two correlations must differ
-MORE_LEFT_OVER = 1.1  # of the variance that the best copy leaves; a copy that is only fainter leaves no more
 
 
 class Outcome(NamedTuple):
@@ -175,12 +177,18 @@ def _assignment(
 
 
 def lesser_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:
-    """Those that fit clearly worse than the best copy in every domain. Rigid ones are bent to be sure."""
-    lesser = _lesser(job, placements)
+    """Those that fit clearly worse than the best copy in every domain, unless their side chains agree.
+
+    Rigid ones are bent to be sure.
+    """
+    lesser, bent = _lesser(job, placements), placements
     if lesser.any() and not job.bends:
         loose_job = _bendable_job(job)
         bent = Hinges(loose_job).mend(loose_job.settle(list(map(_bendable, placements))))
         lesser = _lesser(loose_job, bent)
+    if job.target.resolution <= COARSEST_TESTED:
+        for index in np.flatnonzero(lesser):
+            lesser[index] = joint_verdict(check_sequences(job.target, [bent[index].model()])) != AGREES
     return list(compress(placements, lesser))
 
 
@@ -196,13 +204,20 @@ def _lesser(job: Job, placements: Sequence[Placement]) -> np.ndarray:
 
 
 def _fit_worse(job: Job, copies: Sequence[Placement], domain: Domain) -> np.ndarray:
-    """For each copy, whether this domain of it fits clearly worse than that of the best does."""
+    """For each copy, whether this domain of it fits clearly worse than that of the best does.
+
+    Noise alone takes the correlation of a faint copy down to √(1 − noise / variance), which is allowed for.
+    """
     supports = threads.side_by_side(lambda copy: job.support(copy, domain.residues), copies)
-    correlations, left_over = np.array([(one.correlations[0], one.left_over[0]) for one in supports]).T
-    z = fisher_z(correlations, copies[0].molecule.masses[domain.residues].sum(), job.target.resolution)
-    best = correlations.argmax()
+    correlations, variances = np.array([(one.correlations[0], one.variances[0]) for one in supports]).T
+    best, molecule = correlations.argmax(), copies[0].molecule
+    z = fisher_z(correlations, molecule.masses[molecule.is_core].sum(), job.target.resolution)
     is_worse = (correlations < LIKE_THE_BEST * correlations[best]) & (z[best] - z > STANDARD_ERRORS)
-    is_worse &= left_over > MORE_LEFT_OVER * left_over[best]
+    if is_worse.any():
+        noiseless = correlations / np.sqrt(
+            np.maximum(1 - noise_variance(job.target) / variances, correlations**2)
+        )
+        is_worse &= noiseless < LIKE_THE_BEST * noiseless[best]
     return is_worse | (correlations < UNLIKE_THE_BEST * correlations[best])
 
 

@@ -407,7 +407,10 @@ class _Placer:
             if obstacle.blocks(candidate).any():
                 return f"it clashes with {obstacle.name}"
         for dismissed, reason in self._dismissed:
-            if dismissed.part.domain is candidate.part.domain and dismissed.clashes_with(candidate):
+            # Another part may still find a copy there, unless the site is a relative's.
+            is_same = dismissed.part.domain is candidate.part.domain
+            is_same |= reason == UNLIKE_ITS_COPIES and dismissed.molecule is candidate.molecule
+            if is_same and dismissed.clashes_with(candidate):
                 return reason
         return ""
 

@@ -21,6 +21,7 @@ import numpy as np
 from jaxfit import cores
 from jaxfit.keeping import kept
 from jaxfit.maps.filtering import FilteredMap
+from jaxfit.maps.filters import regrid
 from jaxfit.maps.grids import corners_of, cropped
 from jaxfit.maps.packing import PackedMap
 from jaxfit.maps.target import Target
@@ -43,6 +44,7 @@ LEAST_SIGMA, REACH_PER_RESOLUTION = 5.0, 0.6  # Å; in a smaller neighbourhood, 
 # what the well-fitting part of the same pose reaches. That part stands for what this map allows.
 LEAST_CORRELATION, FAIR_SHARE, WELL_FITTING_QUANTILE = 0.2, 0.4, 0.85
 LEAST_EXPONENT = -30.0  # of a weight; subnormal numbers make the arithmetic crawl
+MEDIAN_SQUARE = 0.455  # of a normal variable of variance 1
 VOTERS = 7  # residues along the chain, two turns of a helix, whose majority decides for the middle one
 
 
@@ -50,7 +52,7 @@ class Support(NamedTuple):
     correlations: np.ndarray  # (poses,): of the whole body, in the band
     well_fitting: np.ndarray  # (poses,): the local correlation that its best part reaches
     of_residues: np.ndarray  # (poses, residues): whether each is supported
-    left_over: np.ndarray  # (poses,): the map's variance under the body, less what the body explains
+    variances: np.ndarray  # (poses,): of the map under the body, in the band
 
     @property
     def shares(self) -> np.ndarray:
@@ -95,10 +97,7 @@ def probe_of(body: Body, resolution: float) -> Probe:
 def measure_support(target: Target, body: Body, poses: Poses, resolution: float | None = None) -> Support:
     """At the map's resolution, or at a coarser one. A body without residues is judged at its landmarks."""
     resolution = resolution or target.resolution
-    band = Settings(score=WEIGHTED_NCC if target.half_maps else HIGH_PASS_NCC)
-    probe = probe_of(body, resolution)
-
-    whole = target.filtered(resolution, resolution / VOXELS_PER_RESOLUTION, band)
+    probe, whole = probe_of(body, resolution), _in_band(target, resolution)
     parts = _parts(whole, poses, probe.footprint.points_xyz.T)
     map_sums = np.concatenate([_sums_by_anchor(part.packed, probe, own) for part, own in parts], axis=1)
     total, *sums = chain(probe.own_sums, map_sums[..., : len(probe.pooling)] @ probe.pooling)
@@ -114,9 +113,19 @@ def measure_support(target: Target, body: Body, poses: Poses, resolution: float 
     supported = local > np.maximum(FAIR_SHARE * well_fitting[:, None], LEAST_CORRELATION)
     if body.residues:
         supported = _by_majority(supported, body.residues.chains)
-    return Support(
-        correlations[:, 0], well_fitting, supported, variance[:, 0] * (1 - correlations[:, 0] ** 2)
-    )
+    return Support(correlations[:, 0], well_fitting, supported, variance[:, 0])
+
+
+def _in_band(target: Target, resolution: float) -> FilteredMap:
+    band = Settings(score=WEIGHTED_NCC if target.half_maps else HIGH_PASS_NCC)
+    return target.filtered(resolution, resolution / VOXELS_PER_RESOLUTION, band)
+
+
+def noise_variance(target: Target) -> float:
+    """In the units of `Support.variances`, from the solvent round the molecule. A masked map shows none."""
+    band = _in_band(target, target.resolution).density
+    solvent = band.values_zyx[regrid(target.envelope, band) == 0]
+    return float(np.median(solvent**2) / MEDIAN_SQUARE) if solvent.size else 0.0
 
 
 def _parts(whole: FilteredMap, poses: Poses, points_xyz: np.ndarray) -> Iterator[tuple[FilteredMap, Poses]]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxfit.models.body import NO_MATES, Body, Operators, Poses, body_with_residues
 from jaxfit.models.domains import Domain
 from jaxfit.models.links import Site
-from jaxfit.models.model import nearest_rotation
+from jaxfit.models.model import AtomicModel, nearest_rotation
 from jaxfit.models.molecule import Molecule, Points
 
 BUMP = 3.0  # Å; anchors that are closer have run into each other
@@ -55,6 +55,10 @@ class Placement:
     def place(self, points: Points) -> np.ndarray:
         turned_xyz = np.einsum("pij,pj->pi", self.rotations[points.residues], points.offsets_xyz)
         return turned_xyz + self.anchors_xyz[points.residues]
+
+    def model(self) -> AtomicModel:
+        """All its atoms where they now lie, without the mates."""
+        return replace(self.molecule.model, positions_xyz=self.place(self.molecule.all_atoms))
 
     def position_of(self, site: Site) -> np.ndarray | None:
         """Where an end of a cross-link lies; None if its residue is not seen."""
