@@ -187,7 +187,7 @@ def lesser_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:
         bent = Hinges(loose_job).mend(loose_job.settle(list(map(_bendable, placements))))
         lesser = _lesser(loose_job, bent)
     if job.target.resolution <= COARSEST_TESTED:
-        for index in np.flatnonzero(lesser):
+        for index in np.flatnonzero(lesser).tolist():
             lesser[index] = joint_verdict(check_sequences(job.target, [bent[index].model()])) != AGREES
     return list(compress(placements, lesser))
 
