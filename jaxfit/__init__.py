@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxfit.api.build import assemble, build
     from jaxfit.api.fit import fit
     from jaxfit.api.maps import inspect, simulate
+    from jaxfit.api.pick import pick
     from jaxfit.api.score import pose_score, prepare_score, score, validate
     from jaxfit.api.screen import screen
     from jaxfit.errors import InputError, InputWarning
@@ -31,6 +32,7 @@ _HOMES = {
     "api.build": ["assemble", "build"],
     "api.fit": ["fit"],
     "api.maps": ["inspect", "simulate"],
+    "api.pick": ["pick"],
     "api.score": ["pose_score", "prepare_score", "score", "validate"],
     "api.screen": ["screen"],
     "ops.density_map": ["DensityMap"],
@@ -63,6 +65,7 @@ __all__ = [
     "make_model",
     "motif",
     "ops",
+    "pick",
     "pose_score",
     "prepare_score",
     "read_map",

@@ -91,7 +91,7 @@ def load_body(
 ) -> tuple[AtomicModel | DensityMap, Body]:
     """A model or a second map, and the rigid body that it makes. All warnings so far are then shown."""
     with log.monitor.stage("read"):
-        model = _model_or_map(source, chains, min_plddt)
+        model = load_model_or_map(source, chains, min_plddt)
         body = body_of(model, whole)
     log.monitor.add_inputs(model)
     log.details["model"] = model.name
@@ -99,7 +99,7 @@ def load_body(
     return model, body
 
 
-def _model_or_map(
+def load_model_or_map(
     source: ModelSource | DensityMap, chains: Sequence[str] | None, min_plddt: float | None
 ) -> AtomicModel | DensityMap:
     if isinstance(source, DensityMap) or (
@@ -114,12 +114,12 @@ def _model_or_map(
 
 
 def body_of(model: AtomicModel | DensityMap, target: Target) -> Body:
-    body = _body_of_map(model, target.resolution) if isinstance(model, DensityMap) else body_of_atoms(model)
+    body = body_of_map(model, target.resolution) if isinstance(model, DensityMap) else body_of_atoms(model)
     target.room.require(body, model.name)
     return body
 
 
-def _body_of_map(density: DensityMap, resolution: float) -> Body:
+def body_of_map(density: DensityMap, resolution: float) -> Body:
     """The density in and near the envelope, on a grid that is fine enough to interpolate."""
     own = make_target(density, resolution)
     fine = resample(density, resolution / 6, box_zyx=own.box_zyx)

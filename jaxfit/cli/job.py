@@ -50,7 +50,7 @@ def run_job(
     }
     options["chains"] = args.chain
     checked, is_first = Settings(**settings), devices.is_first_process()
-    with _reserved(args) if is_first else nullcontext(), _monitored(args, speaks=is_first) as monitor:
+    with _reserved(args) if is_first else nullcontext(), monitored(args, speaks=is_first) as monitor:
         density = open_map(args, monitor)
         companions = open_companions(args, density)
         # All that saved state depends on, but for the files that the job reads and adds itself.
@@ -83,7 +83,7 @@ def _reserved(args: argparse.Namespace) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _monitored(args: argparse.Namespace, *, speaks: bool) -> Iterator[TerminalMonitor]:
+def monitored(args: argparse.Namespace, *, speaks: bool) -> Iterator[TerminalMonitor]:
     """A monitor whose state is saved if the block is cut short."""
     monitor = TerminalMonitor(args.directory, speaks=speaks)
     try:

@@ -36,7 +36,7 @@ _SETTINGS: _Table = {
     "batch_size": ("work per device and step (default: from free memory)", {"type": int, "metavar": "N"}),
     "hand": ("'both' also searches the map's mirror image", {}),
 }
-_NUMBER = {"type": int, "metavar": "N"}
+_NUMBER: dict[str, Any] = {"type": int, "metavar": "N"}
 MOTIF_OPTIONS: _Table = {
     "mod": ("one site in each sequence, or at most one (default: zoops)", {"choices": ("oops", "zoops")}),
     "revcomp": ("search both strands of DNA", {"action": "store_true"}),
@@ -80,6 +80,7 @@ def make_parser() -> argparse.ArgumentParser:
         command("build", "place predicted or differently shaped chains, and bend them into the map", "build")
     )
     _screen_arguments(command("screen", "rank a library of models by how well each explains a map"))
+    _pick_arguments(command("pick", "find every copy of a particle in tomograms", "pick"))
     _score_arguments(command("score", "score, or refine locally, a model as it lies"))
     _inspect_arguments(command("inspect", "say where a map's molecule is, its mass, resolution and symmetry"))
     _simulate_arguments(command("simulate", "write the density of a model"))
@@ -206,6 +207,33 @@ def _screen_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-first-pass", action="store_true", help="give every model a full fit")
     _add_output(parser, "jaxfit-screen", count="of the best models to write fits for")
     _add_settings(parser, but=("hand",))
+    _add_hosts(parser)
+
+
+def _pick_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("tomograms", metavar="TOMOGRAM", nargs="+", help="MRC or REC file, of either contrast")
+    parser.add_argument("model", metavar="MODEL", help="PDB or mmCIF file, pdb:1abc, af:P12345, or a map")
+    group = parser.add_argument_group("tomograms (give one file or value for all, or one for each)")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    group.add_argument(
+        "--tilts", required=True, metavar="FILE", **several, help=".tlt or .rawtlt file, or a range as -60 60"
+    )
+    group.add_argument("--defocus", type=float, metavar="UM", **several, help="in µm; underfocus is positive")
+    group.add_argument(
+        "--dose", metavar="E", **several, help="e/Å² of each tilt, or a file with the total so far at each tilt"
+    )
+    group.add_argument("--mask", metavar="MAP", **several, help="pick only where this map is above zero")
+    group.add_argument("--voltage", type=float, default=300.0, metavar="KV", help="(default: %(default)g)")
+    group.add_argument("--no-phase-flip", action="store_true", help="the CTF was not corrected")
+    group.add_argument("--voxel-size", type=float, metavar="A", help="in Å; overrides the headers")
+    group.add_argument("--contrast", choices=("dark", "bright"), help="of protein (default: measured)")
+    _add_selection(parser)
+    group = parser.add_argument_group("method")
+    group.add_argument("--symmetry", metavar="GROUP", help="of the model: C7, D7, T, O, I or auto")
+    group.add_argument("--angle", help=_SETTINGS["angle"][0], **_SETTINGS["angle"][1])
+    group = _add_output(parser, "jaxfit-pick")
+    group.add_argument("-n", "--particles", **_NUMBER, help="picks in each tomogram (default: by a cut-off)")
+    group.add_argument("--relion5", action="store_true", help="add RELION 5's centred coordinates")
     _add_hosts(parser)
 
 
@@ -357,7 +385,7 @@ def _add_crosslinks(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return group
 
 
-def _add_output(parser: argparse.ArgumentParser, default: str, *, count: str | None = None) -> None:
+def _add_output(parser: argparse.ArgumentParser, default: str, *, count: str | None = None) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("output")
     group.add_argument(
         "-d", "--directory", type=Path, default=Path(default), metavar="DIR", help="(default: %(default)s)"
@@ -373,6 +401,7 @@ def _add_output(parser: argparse.ArgumentParser, default: str, *, count: str | N
         )
     group.add_argument("--overwrite", action="store_true", help="replace an earlier result in DIR")
     group.add_argument("--no-report", action="store_true", help="leave out report.html")
+    return group
 
 
 def _add_settings(

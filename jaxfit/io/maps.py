@@ -23,6 +23,7 @@ from jaxfit.io.situs import read_situs
 from jaxfit.io.streams import as_text, one_line, open_unpacked
 from jaxfit.ops.density_map import DensityMap
 
+UNEVEN_VOXELS = 0.01  # a tomogram's spacings may differ by this share, as binning an odd size makes them
 # The maps that have been checked, each with the sum of its values, which shows a change made in place.
 _checked: WeakKeyDictionary[DensityMap, float] = WeakKeyDictionary()
 
@@ -58,6 +59,39 @@ def read_mask(source: str | PathLike[str] | DensityMap, *, voxel_size: float | N
     )
 
 
+def read_tomogram(
+    source: str | PathLike[str] | DensityMap, *, voxel_size: float | None = None, empty: bool = False
+) -> DensityMap:
+    """A map that may have either contrast. It is never resampled, since picks count the file's own voxels.
+
+    With `empty`, only the header and the file's length are checked, and zeros stand for the values.
+    """
+    if voxel_size is not None:
+        voxel_size = _checked_voxel_size(voxel_size, "--voxel-size")
+    if isinstance(source, DensityMap):
+        return without_contrast_warning(checked_map(dataclasses.replace(source, voxel_size=voxel_size or source.voxel_size)))
+    path, name = locate(source, "map", lambda path, name: _read_grid(path, name, 1.0))
+    grid = _read_grid(path, name, voxel_size, empty=empty)
+    spacings = np.linalg.norm(grid.steps_xyz, axis=0)
+    size = float(f"{np.median(spacings):.7g}")
+    if np.ptp(spacings) > UNEVEN_VOXELS * size:
+        stated = "×".join(f"{spacing:.4g}" for spacing in spacings)
+        raise InputError(f"{name} states voxels of {stated} Å; if they are cubes, give --voxel-size.")
+    if size == 1 and voxel_size is None:
+        raise InputError(
+            f"{name} states a voxel size of 1 Å, as programs do that do not know it; "
+            "give the real one with --voxel-size, even if it is 1."
+        )
+    values, notes = (grid.values_zyx, ()) if empty else checked_values(grid.values_zyx, name, invert=False)
+    origin_xyz = _checked_origin(grid.origin_xyz, name)
+    return without_contrast_warning(DensityMap(values, size, origin_xyz, name, grid.placed_by, grid.warnings + notes))
+
+
+def without_contrast_warning(density: DensityMap) -> DensityMap:
+    kept = tuple(note for note in density.warnings if "inverted contrast" not in note)
+    return dataclasses.replace(density, warnings=kept)
+
+
 def checked_map(density: DensityMap, *, invert: bool = False) -> DensityMap:
     """A map built in memory, with the checks, repairs and notices that `read_map` gives a file.
 
@@ -72,7 +106,7 @@ def checked_map(density: DensityMap, *, invert: bool = False) -> DensityMap:
     size = _checked_voxel_size(density.voxel_size, f"The voxel size of {name}")
     origin_xyz = _checked_origin(density.origin_xyz, name)
     values, notes = checked_values(values, name, invert=invert)
-    earlier = (note for note in density.warnings if "inverted contrast" not in note)  # judged anew above
+    earlier = without_contrast_warning(density).warnings  # judged anew above
     return _remembered(
         dataclasses.replace(
             density, values_zyx=values, voxel_size=size, origin_xyz=origin_xyz, warnings=(*earlier, *notes)
@@ -120,13 +154,13 @@ def _read(
     return DensityMap(grid.values_zyx, size, origin_xyz, name, grid.placed_by, grid.warnings)
 
 
-def _read_grid(path: Path, name: str, voxel_size: float | None) -> FileGrid:
+def _read_grid(path: Path, name: str, voxel_size: float | None, *, empty: bool = False) -> FileGrid:
     file_format = require_format(path, name, "map")
     with open_unpacked(path, name) as stream:
         if file_format == "situs":
             with as_text(stream) as text:
                 return read_situs(text, name, voxel_size)
-        return read_mrc(stream, name, voxel_size, path.stat().st_size)
+        return read_mrc(stream, name, voxel_size, path.stat().st_size, empty=empty)
 
 
 def _remembered(density: DensityMap) -> DensityMap:

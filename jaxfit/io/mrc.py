@@ -43,8 +43,13 @@ _IMOD_STAMP = 1146047817
 _IMOD_STAMP_WORD = 39
 
 
-def read_mrc(stream: io.BufferedIOBase, name: str, voxel_size: float | None, file_bytes: int) -> FileGrid:
-    """The grid of an unpacked MRC stream; `file_bytes` is the size on disk."""
+def read_mrc(
+    stream: io.BufferedIOBase, name: str, voxel_size: float | None, file_bytes: int, *, empty: bool = False
+) -> FileGrid:
+    """The grid of an unpacked MRC stream; `file_bytes` is the size on disk.
+
+    With `empty`, the header and the file's length are checked, and zeros stand for the values.
+    """
     header = parse_header(stream.read(_HEADER_BYTES))
     if header is None:
         raise InputError(f"{name} has no valid MRC header; copy or download it again.")
@@ -66,8 +71,8 @@ def read_mrc(stream: io.BufferedIOBase, name: str, voxel_size: float | None, fil
     crs_of_xyz = np.argsort(axes_crs)
     position = _grid_position(header, crs_of_xyz, voxel_size, name, notes)
 
-    values_src = _read_values(stream, header, name, file_bytes, notes)
-    if mode == 0 and _is_unsigned(values_src, header):
+    values_src = _read_values(stream, header, name, file_bytes, notes, empty=empty)
+    if mode == 0 and not empty and _is_unsigned(values_src, header):
         notes.append(f"{name} stores its bytes unsigned (0 to 255), against the standard; they were read so.")
         values_src = values_src.view(np.uint8)
     return FileGrid(values_src.transpose(2 - crs_of_xyz[::-1]), *position, tuple(notes))
@@ -267,7 +272,7 @@ _MOST_SYMMETRY_BYTES = 192 * 80
 
 
 def _read_values(
-    stream: io.BufferedIOBase, header: np.record, name: str, file_bytes: int, notes: list[str]
+    stream: io.BufferedIOBase, header: np.record, name: str, file_bytes: int, notes: list[str], *, empty: bool
 ) -> np.ndarray:
     dtype, count = dtype_from_mode(int(header.mode)), math.prod(_integers(header, "nx", "ny", "nz"))
     size = count * dtype.itemsize
@@ -282,6 +287,8 @@ def _read_values(
         if not stream.read(1):
             raise truncated
     check_memory(size + (0 if dtype == np.float32 else 4 * count), name)
+    if empty:
+        return np.broadcast_to(np.zeros((), dtype), _integers(header, "nz", "ny", "nx"))
     stream.seek(start)
     with _CorrectedStream(header, stream) as corrected:
         try:
@@ -354,6 +361,7 @@ def _is_unsigned(values_src: np.ndarray, header: np.record) -> bool:
 
 
 _COMPRESSIONS = {".gz": "gzip", ".bz2": "bzip2"}
+_LABEL = "Written by jaxfit"  # mrcfile's own holds the time
 _CCP4_SUFFIXES = {".map", ".ccp4"}
 _CHIMERAX_MOST_CELLS = 10  # it takes an NSTART that is more cells than this from zero for garbage
 
@@ -382,9 +390,29 @@ def write_mrc(density: DensityMap, path: str | PathLike[str]) -> None:
         mrc.header.cella = tuple(cell_voxels_xyz * float(written.voxel_size))
         mrc.nstart = tuple(first_xyz)
         mrc.header.origin = tuple(written.origin_xyz)
-        mrc.header.label[0] = "Written by jaxfit"  # mrcfile's own label holds the time
+        mrc.header.label[0] = _LABEL
         if written is not density:
             mrc.add_label("Interpolated at whole multiples of the voxel size")
+
+
+def write_sparse_mrc(grid: DensityMap, flat_voxels: np.ndarray, values: np.ndarray, path: Path) -> None:
+    """A map of half floats on that grid, zero but at some voxels, which are in rising order.
+
+    It is written plane by plane, and so is never in memory. Its origin is in ORIGIN alone.
+    """
+    shape_zyx, plane_voxels = grid.values_zyx.shape, grid.values_zyx[0].size
+    mean, mean_square = (np.sum(values**power, dtype=float) / grid.values_zyx.size for power in (1, 2))
+    with mrcfile.new_mmap(path, shape_zyx, mrc_mode=12) as mrc:
+        mrc.voxel_size, mrc.header.origin, mrc.header.label[0] = grid.voxel_size, grid.origin_xyz, _LABEL
+        mrc.header.dmin, mrc.header.dmax = values.astype(np.float16).min(initial=0), values.astype(np.float16).max(initial=0)
+        mrc.header.dmean, mrc.header.rms = mean, np.sqrt(mean_square - mean**2)
+    starts = np.searchsorted(flat_voxels, plane_voxels * np.arange(shape_zyx[0] + 1))
+    with path.open("r+b") as file:  # through the mapping, a full disk would kill the process
+        file.seek(_HEADER_BYTES)
+        for own in map(slice, starts, starts[1:]):
+            plane = np.zeros(plane_voxels, np.float16)
+            plane[flat_voxels[own] % plane_voxels] = values[own]
+            file.write(plane.data)
 
 
 def on_lattice(density: DensityMap) -> DensityMap:

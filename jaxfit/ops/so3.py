@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxfit.errors import InputError
-from jaxfit.ops.arrays import Triple, as_floats, require_shape
+from jaxfit.ops.arrays import AnyArray, Triple, as_floats, namespace_of, require_shape
 
 
 def rotation_from_vector(vector_xyz: Triple) -> Float[Array, "3 3"]:
@@ -66,6 +66,20 @@ def quaternions_from_rotations(rotations: np.ndarray) -> np.ndarray:
     )
     wxyz = outer[np.diagonal(outer).argmax(1), :, np.arange(len(rotations))]
     return wxyz / np.copysign(np.linalg.norm(wxyz, axis=1, keepdims=True), wxyz[:, :1])
+
+
+def euler_angles(rotations: AnyArray) -> tuple[AnyArray, AnyArray, AnyArray]:
+    """The angles α, β and γ of R = Rz(α) Ry(β) Rz(γ), each of shape (n,).
+
+    Near β = 0 only α + γ is well defined, and near β = π only α − γ. So γ is taken from whichever of the
+    two is the safer, and then makes up for any error in α.
+    """
+    r, xp = rotations, namespace_of(rotations)
+    alpha = xp.arctan2(r[:, 1, 2], r[:, 0, 2])
+    beta = xp.arctan2(xp.hypot(r[:, 0, 2], r[:, 1, 2]), r[:, 2, 2])
+    total = xp.arctan2(r[:, 1, 0] - r[:, 0, 1], r[:, 0, 0] + r[:, 1, 1])
+    difference = xp.arctan2(-r[:, 1, 0] - r[:, 0, 1], r[:, 1, 1] - r[:, 0, 0])
+    return alpha, beta, xp.where(r[:, 2, 2] > 0, total - alpha, alpha - difference)
 
 
 def rotations_about(axis_xyz: np.ndarray, angles_rad: np.ndarray) -> np.ndarray:

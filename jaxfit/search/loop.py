@@ -131,9 +131,21 @@ def improve(
 
 
 def _best_of_round(arrays: PyTree, items: Pair, *, score_rotation: ScoreRotation) -> Pair:
-    """On one device: a running maximum over batches, each of which is one vmap."""
+    """On one device, where each batch is one vmap."""
     rotations, indices = items
-    score_batch = jax.jit(jax.vmap(lambda rotation: score_rotation(arrays, rotation).ravel()))
+    score_batch = jax.vmap(lambda rotation: score_rotation(arrays, rotation).ravel())
+    steps = math.gcd(BATCHES_PER_ROUND, len(indices))  # fewer, once a lack of memory has halved the round
+    return best_over_batches(score_batch, rotations.reshape(steps, -1, 3, 3), indices.reshape(steps, -1))
+
+
+def best_over_batches(
+    score_batch: Callable[[jax.Array], jax.Array], rotations: jax.Array, indices: jax.Array
+) -> Pair:
+    """A running maximum: for each position the best score, and the index of its rotation.
+
+    `rotations` has the shape (batches, n, 3, 3), and `score_batch` gives the scores (n, positions) of one.
+    """
+    score_batch = jax.jit(score_batch)  # so that it is traced once
 
     def step(best: Pair, batch: Pair) -> tuple[Pair, None]:
         (best_scores, best_indices), (batch_rotations, batch_indices) = best, batch
@@ -142,11 +154,9 @@ def _best_of_round(arrays: PyTree, items: Pair, *, score_rotation: ScoreRotation
         top, index = scores.max(0), batch_indices[scores.argmax(0)]
         return (jnp.maximum(top, best_scores), jnp.where(top > best_scores, index, best_indices)), None
 
-    steps = math.gcd(BATCHES_PER_ROUND, len(indices))  # fewer, once a lack of memory has halved the round
-    batches = rotations.reshape(steps, -1, 3, 3), indices.reshape(steps, -1)
-    scores = jax.eval_shape(score_batch, batches[0][0])
+    scores = jax.eval_shape(score_batch, rotations[0])
     start = jnp.full(scores.shape[1], -jnp.inf, scores.dtype), jnp.zeros(scores.shape[1], jnp.int32)
-    return jax.lax.scan(step, start, batches)[0]
+    return jax.lax.scan(step, start, (rotations, indices))[0]
 
 
 @dataclass(frozen=True)

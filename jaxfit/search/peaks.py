@@ -20,6 +20,17 @@ def watershed_peaks(
     return summits[keep_apart(problem.voxels_zyx(summits), separation_voxels, count)]
 
 
+def keep_many_apart(points: np.ndarray, distance: float) -> np.ndarray:
+    """`keep_apart` without a count, for so many points that each must meet only its neighbours."""
+    from scipy.spatial import KDTree  # slow to import, and a fit does without
+
+    pairs = KDTree(points).query_pairs(distance, output_type="ndarray")
+    is_kept = [True] * len(points)
+    for earlier, later in pairs[np.argsort(pairs[:, 0])].tolist():
+        is_kept[later] &= not is_kept[earlier]
+    return np.flatnonzero(is_kept)
+
+
 def keep_apart(points: np.ndarray, distance: float, count: int) -> list[int]:
     """Going down a list of points (n, dimensions), up to `count` that are not near one already kept."""
     kept: list[int] = []

@@ -9,6 +9,9 @@ and the array of the f_lm(r), of shape (harmonics, shells), is called its expans
 A rotation mixes only harmonics of the same degree. So the principal components of all the turned
 templates are, exactly, radial profiles times harmonics, and the profiles come from one small
 eigenproblem for each degree. No template is ever turned.
+
+A tomogram's missing wedge does not turn with the template, and so mixes the degrees. There the components
+come from a sample of turned templates, by `leading_components`.
 """
 
 from collections.abc import Iterator
@@ -31,6 +34,7 @@ DEGREE_MULTIPLE = 4  # the highest degree takes few values, so that templates sh
 # The highest degrees are dropped whole, which saves their eigenproblems, for up to this share of the loss.
 TAIL_SHARE = 0.05
 TABLE_DEGREE_MULTIPLE = 8  # see `Basis.table_degree`
+SPARE_COMPONENTS, SUBSPACE_ROUNDS = 16, 2  # the components then hold all but a per cent of what they could
 
 
 class Basis(NamedTuple):
@@ -174,6 +178,22 @@ def _basis_of(components: list[_Component], blocks: list[np.ndarray], dropped: f
         coefficients=np.concatenate([component.vector for component in components]),
         dropped=dropped,
     )
+
+
+def leading_components(overlaps: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The principal components of n templates S, from their overlaps S Sᵀ, by subspace iteration.
+
+    Returns M and C, both of shape (n, rank). The rows of Mᵀ S are orthonormal, and S ≈ C Mᵀ S. A whole `eigh`
+    would take longer than the search.
+    """
+    applied = overlaps[:, np.linspace(0, len(overlaps) - 1, rank + SPARE_COMPONENTS, dtype=int)]
+    for _ in range(SUBSPACE_ROUNDS):
+        subspace = np.linalg.qr(applied).Q
+        applied = overlaps @ subspace
+    powers, vectors = np.linalg.eigh(subspace.T @ applied)
+    # A round particle has fewer components than the rank. The floor keeps the others' rounding small.
+    scaled = vectors[:, -rank:] / np.sqrt(np.maximum(powers[-rank:], 1e-3 * powers[-1] / rank))
+    return subspace @ scaled, applied @ scaled
 
 
 # The expansion of a filter, and what a profile is worth in a given map.

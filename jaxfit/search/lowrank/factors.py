@@ -35,6 +35,7 @@ import numpy as np
 from jaxfit import cores
 from jaxfit.ops.arrays import EitherArray, pad_to, round_up
 from jaxfit.ops.sampling import take
+from jaxfit.ops.so3 import euler_angles
 from jaxfit.runtime import devices
 from jaxfit.search.lowrank import harmonics, products
 from jaxfit.search.lowrank.basis import MAX_DEGREE, Bases, Basis, shell_radii
@@ -262,27 +263,13 @@ def turned_coefficients(wigner: WignerTables, rotations: jax.Array, dtype: str) 
     quarter_turn = jnp.where(in_same_run, wigner.quarter_turn[:, wigner.orders + MAX_DEGREE], 0)
 
     def of_part(part: jax.Array) -> jax.Array:
-        alpha, beta, gamma = _euler_angles(part)
+        alpha, beta, gamma = euler_angles(part)
         # The coefficients are rows, so a product with J on the right applies Jᵀ.
         coefficients = _turn_about_z(wigner, jnp.asarray(wigner.coefficients), gamma)
         coefficients = _turn_about_z(wigner, coefficients @ quarter_turn, beta)
         return _turn_about_z(wigner, coefficients @ quarter_turn.T, alpha).astype(dtype)
 
     return jax.lax.map(of_part, rotations)
-
-
-def _euler_angles(rotations: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The angles α, β and γ of R = Rz(α) Ry(β) Rz(γ), each of shape (n,).
-
-    Near β = 0 only α + γ is well defined, and near β = π only α − γ. So γ is taken from whichever of the
-    two is the safer, and then makes up for any error in α.
-    """
-    r = rotations
-    alpha = jnp.arctan2(r[:, 1, 2], r[:, 0, 2])
-    beta = jnp.arctan2(jnp.hypot(r[:, 0, 2], r[:, 1, 2]), r[:, 2, 2])
-    total = jnp.arctan2(r[:, 1, 0] - r[:, 0, 1], r[:, 0, 0] + r[:, 1, 1])
-    difference = jnp.arctan2(-r[:, 1, 0] - r[:, 0, 1], r[:, 1, 1] - r[:, 0, 0])
-    return alpha, beta, jnp.where(r[:, 2, 2] > 0, total - alpha, alpha - difference)
 
 
 def _turn_about_z(wigner: WignerTables, coefficients: jax.Array, angles: jax.Array) -> jax.Array:

@@ -1,0 +1,281 @@
+"""From a tomogram's peaks to its picks, with what the report shows of them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit import cores, ops
+from jaxfit.jobs.cut_off import CutOff, choose_cut_off, noise_ceiling
+from jaxfit.jobs.tile_search import Particle, Plan, find_peaks, make_plan
+from jaxfit.maps.grids import values_at
+from jaxfit.maps.simulation import point_density
+from jaxfit.maps.tomogram import CLEARLY_EMPTIER, Imaging
+from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.so3 import made_orthogonal
+from jaxfit.runtime.monitor import Monitor
+from jaxfit.search.peaks import keep_many_apart
+from jaxfit.search.tomogram import Peaks
+from jaxfit.summaries import Summary, summarised
+
+# Picks are this many of the particle's least standard deviation apart. Hollow spheres touch at 3.5.
+SEPARATION = 3.1
+LEAST_SEPARATION_VOXELS = 3
+CLEAR_LEAD = 2.0  # of one hand's score over the other's, which noise seldom gives
+MOST_AVERAGED = 256  # picks of one tomogram
+SLICES, SLICE_PIXELS = 3, 640
+_AXIS_NAMES = "zyx"
+
+
+class Slice(NamedTuple):
+    """A picture of a slab across the beam, as thick as a particle."""
+
+    label: str
+    pixels: np.ndarray  # (rows, columns), of bytes
+    marks: np.ndarray  # (picks in the slab, 2): their columns and rows
+    mark_radius: float  # pixels
+
+
+@summarised
+@dataclass(frozen=True, eq=False)
+class Picks:
+    """The particles of one tomogram, best first.
+
+    Attributes:
+        name: What the tables call the tomogram.
+        positions_xyz: The centres of mass, in the tomogram's voxels. Its first voxel is at 0, 0, 0.
+        rotations: Each turns the model, about its centre of mass, as the particle lies.
+        scores: In standard deviations of the noise.
+        false_chances: For each pick, the estimated chance that it belongs to the background.
+        cut_off: The score above which a peak is more likely a particle than not; infinite if none is.
+        contrast: "dark" or "bright".
+        details: What run.json says of this tomogram.
+    """
+
+    name: str
+    positions_xyz: np.ndarray
+    rotations: np.ndarray
+    scores: np.ndarray
+    false_chances: np.ndarray
+    cut_off: float
+    contrast: str
+    details: dict[str, object]
+    # For the files and the report.
+    shape_xyz: tuple[int, ...]
+    voxel_size: float
+    grid: DensityMap  # that of the score map, without values
+    scored_voxels: np.ndarray  # flat, in rising order
+    voxel_scores: np.ndarray
+    peak_scores: np.ndarray
+    populations: CutOff
+    slices: list[Slice]
+    average: DensityMap
+
+    @property
+    def false_share(self) -> float:
+        """The estimated share of the picks that are false."""
+        return float(self.false_chances.sum() / max(len(self.scores), 1))
+
+    def score_map(self) -> DensityMap:
+        """The best score of all rotations at each voxel that was scored exactly, and 0 at the others."""
+        values_zyx = np.zeros(self.grid.values_zyx.shape, np.float32)
+        values_zyx.flat[self.scored_voxels] = self.voxel_scores
+        return replace(self.grid, values_zyx=values_zyx)
+
+    def _summary(self) -> Summary:
+        facts = {"name": self.name, "picks": len(self.scores), "cut_off": self.cut_off}
+        rows = ({"score": score, "position_xyz": xyz} for score, xyz in zip(self.scores, self.positions_xyz, strict=True))
+        return Summary(facts | {"false_share": self.false_share, "contrast": self.contrast}, rows)
+
+
+@summarised
+@dataclass(frozen=True, eq=False)
+class PickResult:
+    """What `jaxfit.pick` found.
+
+    Attributes:
+        tomograms: The picks of each, in the order given.
+        template: The model's density, with its centre of mass on the voxel `shape // 2`.
+        average: The picks, turned back and averaged on the same grid, with protein bright.
+        details: What run.json says of the whole run.
+        seconds: For each stage.
+        warnings: Each as one line.
+    """
+
+    tomograms: Sequence[Picks]
+    template: DensityMap
+    average: DensityMap
+    details: Mapping[str, object]
+    seconds: Mapping[str, float]
+    warnings: tuple[str, ...]
+    relion5: bool
+    input_paths: tuple[Path, ...]
+
+    def _summary(self) -> Summary:
+        facts = {"tomograms": len(self.tomograms), "picks": sum(len(one.scores) for one in self.tomograms)}
+        return Summary(facts, (one._summary().facts for one in self.tomograms), self.warnings)
+
+
+class Options(NamedTuple):
+    """Each may be None, for the search to choose."""
+
+    angle_deg: float | None
+    contrast: str | None
+    count: int | None
+
+
+def pick_tomogram(
+    tomogram: DensityMap,
+    imaging: Imaging,
+    mask_zyx: np.ndarray | None,
+    particle: Particle,
+    template: DensityMap,
+    options: Options,
+    monitor: Monitor,
+) -> tuple[Picks, list[str]]:
+    """The picks, and warnings about them. Nothing that is returned holds on to the tomogram."""
+    with monitor.stage("noise"):
+        plan = make_plan(tomogram, imaging, particle, options.angle_deg, options.contrast)
+    peaks, voxel_count = find_peaks(plan, particle, mask_zyx, monitor)
+    with monitor.stage("picks"):
+        body, grid = particle.body, plan.grid
+        separation = max(SEPARATION * np.sqrt(body.moments.min()), LEAST_SEPARATION_VOXELS * grid.voxel_size)
+        peaks_xyz, order = plan.tomogram.to_xyz(peaks.positions_zyx), np.argsort(-peaks.scores, kind="stable")
+        apart = order[keep_many_apart(peaks_xyz[order], separation)]
+        ceiling = noise_ceiling(voxel_count * _distinct_rotations(plan, particle))
+        populations = choose_cut_off(peaks.scores[apart], ceiling)
+        chosen = apart[: options.count or np.count_nonzero(peaks.scores[apart] >= populations.score)]
+        centres_xyz = peaks_xyz[chosen]
+        rotations = made_orthogonal(peaks.rotations[chosen].astype(float)) @ body.input_axes.T
+        hands = _hands(peaks, apart, ceiling)
+        is_scored = np.isfinite(peaks.grid_scores)
+        flat_voxels = np.ravel_multi_index(tuple(peaks.grid_voxels_zyx[is_scored].T), grid.values_zyx.shape)
+        scored_voxels, firsts = np.unique(flat_voxels, return_index=True)
+        picks = Picks(
+            name=tomogram.name,
+            positions_xyz=tomogram.to_index_zyx(centres_xyz)[:, ::-1],
+            rotations=rotations,
+            scores=peaks.scores[chosen].astype(float),
+            false_chances=populations.false_chances(peaks.scores[chosen]),
+            cut_off=populations.score,
+            contrast=plan.contrast,
+            details=_details(plan) | {"searched_voxels": voxel_count, "noise_ceiling": ceiling, "clearly_better": hands},
+            shape_xyz=tomogram.values_zyx.shape[::-1],
+            voxel_size=float(tomogram.voxel_size),
+            grid=grid,
+            scored_voxels=scored_voxels,
+            voxel_scores=peaks.grid_scores[is_scored][firsts],
+            peak_scores=peaks.scores[apart],
+            populations=populations,
+            slices=_slices(plan, centres_xyz, particle.radius),
+            average=_average(plan, rotations, centres_xyz, template),
+        )
+    return picks, _warnings(plan, particle, hands)
+
+
+def _distinct_rotations(plan: Plan, particle: Particle) -> float:
+    """The rotations that differ by a voxel at the rim. Refinement reaches them all, whatever the step."""
+    step_deg = math.degrees(plan.tomogram.voxel_size / particle.radius)
+    return len(plan.rotations) * (plan.angle_deg / step_deg) ** 3
+
+
+def _hands(peaks: Peaks, apart: np.ndarray, ceiling: float) -> dict[str, int]:
+    """At how many of the peaks above the noise each hand fits clearly better than the other."""
+    given, mirrored = peaks.grid_scores[apart].max(1), peaks.mirrored_scores[apart]
+    return {
+        "given": int(np.count_nonzero(given > np.maximum(mirrored + CLEAR_LEAD, ceiling))),
+        "mirrored": int(np.count_nonzero(mirrored > np.maximum(given + CLEAR_LEAD, ceiling))),
+    }
+
+
+def _warnings(plan: Plan, particle: Particle, hands: dict[str, int]) -> list[str]:
+    name, (beam, tilt_axis, _) = plan.tomogram.name, plan.noise.imaging.axes
+    warnings = []
+    if hands["mirrored"] >= 3 + 2 * hands["given"]:  # three, so that no stray peak decides
+        warnings.append(
+            f"the mirror image of {particle.name} fits {name} clearly better (at {hands['mirrored']} peaks, "
+            f"against {hands['given']}); the tomogram probably has the wrong hand, so flip it along "
+            f"{_AXIS_NAMES[beam]} and pick again."
+        )
+    if plan.noise.wedge_power > CLEARLY_EMPTIER:
+        warnings.append(
+            f"{name} has {plan.noise.wedge_power:.0%} as much power in the missing wedge as outside it; "
+            "check the tilts, unless the wedge was filled in."
+        )
+    elif (beam, tilt_axis) != (0, 1):
+        warnings.append(
+            f"{name} has the beam along {_AXIS_NAMES[beam]} and the tilt axis along {_AXIS_NAMES[tilt_axis]}, "
+            "rather than z and y; it was searched so, and the picks are in its own axes."
+        )
+    return warnings
+
+
+def _details(plan: Plan) -> dict[str, object]:
+    imaging = plan.noise.imaging
+    return {
+        "tilt_range_deg": [imaging.tilts_deg[0], imaging.tilts_deg[-1]],
+        "beam_axis": _AXIS_NAMES[imaging.axes[0]],
+        "tilt_axis": _AXIS_NAMES[imaging.axes[1]],
+        "defocus_um": imaging.defocus_um,
+        "total_dose": imaging.doses and max(imaging.doses),
+        "angle_deg": plan.angle_deg,
+        "rotations": len(plan.rotations),
+        "search_voxel_size": plan.grid.voxel_size,
+        "refinement_voxel_size": plan.tomogram.voxel_size,
+    }
+
+
+# What the report shows.
+
+
+def template_density(particle: Particle, voxel_size: float) -> DensityMap:
+    """In the model's own orientation, in an even box with the centre of mass on the voxel `shape // 2`."""
+    half_side, body = math.ceil(1.5 * particle.radius / voxel_size), particle.body
+    empty = np.broadcast_to(np.float32(0), (2 * half_side,) * 3)
+    corner = -half_side * voxel_size
+    like = DensityMap(empty, voxel_size, (corner, corner, corner))
+    density = point_density(body.points_xyz @ body.input_axes.T, body.masses, 2 * voxel_size, like=like)
+    return replace(density, name="template")
+
+
+def _average(plan: Plan, rotations: np.ndarray, centres_xyz: np.ndarray, like: DensityMap) -> DensityMap:
+    """Of picks from all through the list, each scaled to variance 1."""
+    offsets_xyz = like.to_xyz(np.indices(like.values_zyx.shape).reshape(3, -1).T).T.astype(np.float32)
+    drawn = np.linspace(0, len(rotations) - 1, min(len(rotations), MOST_AVERAGED), dtype=int)
+
+    def turned_back(pick: int) -> np.ndarray:
+        points_xyz = (rotations[pick] @ offsets_xyz + centres_xyz[pick, :, None]).astype(np.float32)
+        values = values_at(plan.tomogram, points_xyz.T, outside=np.nan)
+        return np.nan_to_num((values - np.nanmean(values)) / max(np.nanstd(values), 1e-30))
+
+    with cores.one_blas_thread():
+        total = sum(cores.each(turned_back, drawn.tolist()), np.zeros(like.values_zyx.size, np.float32))
+    values_zyx = plan.sign * total.reshape(like.values_zyx.shape) / max(len(drawn), 1)
+    return replace(like, values_zyx=values_zyx, name="average")
+
+
+def _slices(plan: Plan, centres_xyz: np.ndarray, radius: float) -> list[Slice]:
+    """At depths that are evenly spread among the picks."""
+    tomogram, beam = plan.tomogram, plan.noise.imaging.axes[0]
+    values, radius = np.moveaxis(tomogram.values_zyx, beam, 0), radius / tomogram.voxel_size
+    centres = tomogram.to_index_zyx(centres_xyz)
+    depths, in_plane = centres[:, beam], np.delete(centres, beam, axis=1)
+    step = max(1.0, max(values.shape[1:]) / SLICE_PIXELS)
+    shape = (1, *np.ceil(np.divide(values.shape[1:], step)).astype(int))
+    shares = (np.arange(SLICES) + 0.5) / SLICES
+    middles = np.quantile(depths, shares, method="nearest") if len(depths) else shares * len(values)
+
+    def at_depth(middle: int) -> Slice:
+        reach = math.ceil(radius / 2)
+        slab = values[max(middle - reach, 0) : middle + reach + 1].mean(0, keepdims=True)
+        (picture,) = ops.resample(slab, shape, step, (0, 0, 0), radius / 10, xp=np)
+        low, high = np.quantile(picture, [0.002, 0.998])
+        pixels = np.interp(picture, [low, high], [0, 255]).astype(np.uint8)
+        marks = in_plane[abs(depths - middle) <= reach, ::-1] / step
+        depth = tomogram.voxel_size * middle
+        return Slice(f"{_AXIS_NAMES[beam]} = {depth:,.0f} Å", pixels, marks, radius / step)
+
+    return [at_depth(middle) for middle in np.unique(np.rint(middles).astype(int)).tolist()]

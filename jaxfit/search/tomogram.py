@@ -1,0 +1,287 @@
+"""The search of one tile of a tomogram, as one compiled program. docs/tomograms.md explains it.
+
+1. Whiten the tile, and measure its variance in a ball round each voxel.
+2. Estimate each voxel's best score as the low-rank engine does: correlate a few volumes with the tile, and
+   multiply those features by the coefficients of each of a coarse set of rotations.
+3. At the best peaks of the estimates, score every rotation exactly, for the particle and its mirror image.
+4. Refine each peak's best pose off the grid, at the tomogram's own voxels.
+
+Scores are those of maps/band.py. On the grid they are divided by the local standard deviation, where that is
+above the usual, which makes them an NCC but for a constant. For the refined ones, see `_judged`.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxfit.maps.band import Band, as_kernel, ball, leftover, patch_terms, shifted, template_terms
+from jaxfit.ops.arrays import EitherArray, round_down_to_power_of_two
+from jaxfit.ops.correlation import sums_by_fft
+from jaxfit.ops.sampling import box_offsets
+from jaxfit.ops.so3 import uniform_rotations
+from jaxfit.refine.moves import RigidPoses, about_centres
+from jaxfit.refine.optimise import minimise, peak_ascent
+from jaxfit.runtime import devices
+from jaxfit.search.loop import best_over_batches
+from jaxfit.search.lowrank import products
+from jaxfit.search.lowrank.basis import leading_components
+from jaxfit.search.tiles import Tiling
+
+RANK = 96  # of the estimates; with 64, a few faint particles in a hundred make no peak
+NEIGHBOURS = 3  # of the 27 voxels about a peak, those with the best estimates are scored exactly
+REFINEMENT_STEPS = 12
+AVERAGED_ROTATIONS = 64  # for the shape of the score's peak, and of the template's spectrum
+LEAST_CURVATURE = 0.02  # of the greatest, so that a round particle is not spun
+MOST_PENALTY = 2.0  # see `_judged`
+_AROUND_ZYX = box_offsets((3, 3, 3)).T.astype(np.int32)
+
+
+class AtOnce(NamedTuple):
+    """How many of each a device takes at a time: enough to fill a GPU, or what stays in a CPU's cache."""
+
+    volumes: int
+    voxels: int
+    patches: int
+    rotations: int
+    poses: int
+
+
+GPU_AT_ONCE, CPU_AT_ONCE = AtOnce(8, 2**17, 4096, 8192, 2048), AtOnce(1, 256, 16, 256, 4)
+
+
+class Matching(NamedTuple):
+    """All that a device needs to search any tile of one tomogram."""
+
+    whitening: EitherArray  # for the `rfftn` of a tile. Its sign makes the particles bright.
+    usual_variance: EitherArray  # of a whitened tile
+    band: Band  # on the search grid
+    fine_band: Band  # on the tomogram's
+    volumes: EitherArray  # (rank, box, box, box)
+    coefficients: products.Coefficients
+    rotations: EitherArray  # (batches, rotations, 3, 3)
+    step_basis: EitherArray  # (6, 6), as in `RigidPoses`
+    shares: EitherArray  # (terms of the fine band,), as `leftover` takes them
+
+
+class Peaks(NamedTuple):
+    """A row for each peak. A tile gives a fixed number; those that it lacks have the score −inf."""
+
+    scores: EitherArray  # after refinement
+    rotations: EitherArray  # (peaks, 3, 3), of the body's frame
+    positions_zyx: EitherArray  # (peaks, 3), in the tomogram's voxels
+    mirrored_scores: EitherArray  # the mirror image's best, on the grid
+    grid_voxels_zyx: EitherArray  # (peaks, NEIGHBOURS, 3), on the search grid
+    grid_scores: EitherArray  # (peaks, NEIGHBOURS): the best of all rotations there
+
+
+def at_once() -> AtOnce:
+    return GPU_AT_ONCE if devices.on_gpu() else CPU_AT_ONCE
+
+
+def in_batches(rotations: np.ndarray) -> np.ndarray:
+    """`Matching.rotations`. The last batch is filled up with the first rotations."""
+    batches = math.ceil(len(rotations) / at_once().rotations)
+    size = 8 * math.ceil(len(rotations) / batches / 8)  # a GPU's products need multiples of 8
+    return np.resize(rotations, (batches, size, 3, 3)).astype(np.float32)
+
+
+def low_rank_factors(band: Band, rotations: np.ndarray, box: int) -> tuple[jax.Array, products.Coefficients]:
+    """Volumes that nearly span the templates in a coarse set of rotations, and each one's coefficients."""
+    padded = np.resize(rotations, (len(rotations) + -len(rotations) % products.CHUNK, 3, 3))
+    templates, overlaps = devices.jitted(_templates_and_overlaps)(band, padded.astype(np.float32))
+    mixtures, coefficients = leading_components(np.asarray(overlaps), RANK)
+    # What is left of each template is scaled to length 1 again, so that noise scores alike in all.
+    coefficients /= np.linalg.norm(coefficients, axis=1, keepdims=True)
+    kernel = coefficients.astype(np.float16 if devices.on_gpu() else np.float32)[None, :, None]
+    return devices.jitted(_volumes, box=box)(band, mixtures, templates), products.Coefficients(kernel, None)
+
+
+def _templates_and_overlaps(band: Band, rotations: jax.Array) -> tuple[jax.Array, jax.Array]:
+    templates = jax.vmap(partial(template_terms, band))(rotations).reshape(len(rotations), -1)
+    return templates, templates @ templates.T
+
+
+def _volumes(band: Band, mixtures: jax.Array, templates: jax.Array, *, box: int) -> jax.Array:
+    return jax.vmap(lambda terms: as_kernel(band, terms.reshape(2, -1), box))(mixtures.T @ templates)
+
+
+def step_basis_and_shares(band: Band, box: int) -> tuple[np.ndarray, np.ndarray]:
+    """Those of `Matching`, as means over rotations. In that basis the score's peak is round."""
+    drawn = uniform_rotations(AVERAGED_ROTATIONS).astype(np.float32)
+    curvature, shares = jax.device_get(devices.jitted(_curvature_and_shares, box=box)(band, drawn))
+    of_shifts = np.trace(curvature[3:, 3:]) / 3
+    floor = LEAST_CURVATURE * of_shifts * np.repeat([(box / 4) ** 2, 1], 3)  # box / 4 is a typical lever
+    return np.linalg.inv(np.linalg.cholesky(curvature + np.diag(floor))).T.astype(np.float32), shares
+
+
+def _curvature_and_shares(band: Band, rotations: jax.Array, *, box: int) -> tuple[jax.Array, jax.Array]:
+    """The former is JᵀJ, where J is the template's derivative by a turn and a shift."""
+    poses = about_centres(rotations, jnp.zeros_like(rotations[:, 0]), jnp.eye(6, dtype=rotations.dtype))
+
+    def templates(step: jax.Array) -> jax.Array:
+        return _posed(band, poses.moved(poses.no_step() + step), box).ravel()
+
+    slopes = jax.jacfwd(templates)(jnp.zeros(6, rotations.dtype))
+    return (slopes[:, :, None] * slopes[:, None]).sum(0) / len(rotations), (_posed(band, poses, box) ** 2).sum(1).mean(0)
+
+
+def _posed(band: Band, poses: RigidPoses, box: int) -> jax.Array:
+    def of_pose(rotation: jax.Array, shift_xyz: jax.Array) -> jax.Array:
+        return shifted(band, template_terms(band, rotation), shift_xyz, box)
+
+    return jax.vmap(of_pose)(poses.rotations, poses.centres_xyz)
+
+
+# The rest is the program of a tile.
+
+
+def search_tile(matching: Matching, batch: tuple[jax.Array, ...], *, tiling: tuple, count: int) -> Peaks:
+    """For a batch of one: the tile, which voxels of its core may hold a particle, and the core's corner."""
+    (tile_zyx,), (allowed_zyx,), (corner_zyx,), tiling = *batch, Tiling(*tiling)
+    fine_zyx, whitened_zyx, variances_zyx = whiten(matching, tile_zyx, tiling)
+    scales_zyx = jax.lax.rsqrt(jnp.maximum(variances_zyx, 1))
+    estimates_zyx = jnp.where(allowed_zyx, _estimates(matching, whitened_zyx, tiling) * scales_zyx, -jnp.inf)
+    voxels_zyx, are_real = _best_voxels(estimates_zyx, count)
+
+    patches = _patches(matching.band, whitened_zyx, voxels_zyx.reshape(-1, 3) + tiling.halo, tiling.box)
+    found = jax.tree.map(lambda one: one.reshape(count, NEIGHBOURS, *one.shape[1:]), _exact(matching, patches))
+    scales = scales_zyx[tuple(jnp.moveaxis(voxels_zyx, -1, 0))]
+    grid_scores, mirrored_scores = (jnp.where(are_real, one * scales, -jnp.inf) for one in found[:2])
+    best = jnp.arange(count), grid_scores.argmax(1)
+
+    starts_zyx = (voxels_zyx[best] + tiling.halo).astype(tile_zyx.dtype) / tiling.shrinking
+    scores, rotations, positions_zyx = _refined(matching, fine_zyx, found[2][best], starts_zyx, tiling)
+    return Peaks(
+        scores=jnp.where(are_real[best], scores, -jnp.inf),
+        rotations=rotations,
+        positions_zyx=positions_zyx + (corner_zyx - tiling.halo) / tiling.shrinking,
+        mirrored_scores=mirrored_scores.max(1),
+        grid_voxels_zyx=voxels_zyx + corner_zyx,
+        grid_scores=grid_scores,
+    )
+
+
+def whiten(matching: Matching, tile_zyx: jax.Array, tiling: Tiling) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The whitened tile on the tomogram's grid and on the search grid; and in its core the variance over the usual."""
+    terms = jnp.fft.rfftn(tile_zyx - tile_zyx.mean(), norm="ortho") * matching.whitening
+    fine_zyx = jnp.fft.irfftn(terms, tile_zyx.shape, norm="ortho")
+    kept_z, kept_y = (np.fft.fftfreq(side, 1 / side).round().astype(int) for side in tiling.shape_zyx[:2])
+    cropped = terms[kept_z][:, kept_y, : tiling.shape_zyx[2] // 2 + 1]
+    whitened_zyx = jnp.fft.irfftn(cropped, tiling.shape_zyx, norm="ortho")
+
+    weights = ball(tiling.box) ** 2
+    squares = _correlated(jnp.fft.rfftn(whitened_zyx**2), jnp.asarray(weights / weights.sum()), tiling)
+    return fine_zyx, whitened_zyx, squares / matching.usual_variance
+
+
+def _correlated(terms: jax.Array, kernel_zyx: jax.Array, tiling: Tiling) -> jax.Array:
+    """With the kernel's middle on each voxel of the core. `terms` are the tile's `rfftn`."""
+    first = tiling.halo - tiling.box // 2
+    sums = sums_by_fft(terms[None], kernel_zyx, 0, shape_zyx=[first + side for side in tiling.core_zyx])
+    return sums[first:, first:, first:]
+
+
+def _estimates(matching: Matching, whitened_zyx: jax.Array, tiling: Tiling) -> jax.Array:
+    terms, coefficients = jnp.fft.rfftn(whitened_zyx), matching.coefficients
+    voxel_count = math.prod(tiling.core_zyx)
+    size = min(at_once().voxels, round_down_to_power_of_two(voxel_count))
+
+    def features_of(volume_zyx: jax.Array) -> jax.Array:
+        sums = _correlated(terms, volume_zyx, tiling).astype(coefficients.kernel.dtype)
+        return jnp.pad(sums.ravel(), (0, -voxel_count % size))
+
+    features = jax.lax.map(features_of, matching.volumes, batch_size=at_once().volumes)
+
+    def best_of_batch(first: jax.Array) -> jax.Array:
+        own = products.Features(jax.lax.dynamic_slice_in_dim(features, first, size, axis=1)[None])
+        return products.best_rotations(coefficients, None, own, way=products.way_for(coefficients))[1]
+
+    estimates = jax.lax.map(best_of_batch, jnp.arange(0, voxel_count, size))
+    return estimates.ravel()[:voxel_count].reshape(tiling.core_zyx).astype(whitened_zyx.dtype)
+
+
+def _best_voxels(estimates_zyx: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The best voxels (peaks, NEIGHBOURS, 3) about the best peaks, and which of them are no padding."""
+    bordered = jnp.pad(estimates_zyx, 1, constant_values=-jnp.inf)
+    highest_zyx = jax.lax.reduce_window(bordered, -np.inf, jax.lax.max, (3, 3, 3), (1, 1, 1), "VALID")
+    heights, peaks = jax.lax.top_k(jnp.where(estimates_zyx < highest_zyx, -jnp.inf, estimates_zyx).ravel(), count)
+    around_zyx = jnp.stack(jnp.unravel_index(peaks, estimates_zyx.shape), axis=1)[:, None] + _AROUND_ZYX
+    estimates, chosen = jax.lax.top_k(bordered[tuple(jnp.moveaxis(around_zyx + 1, -1, 0))], NEIGHBOURS)
+    voxels_zyx = jnp.take_along_axis(around_zyx, chosen[..., None], axis=1)
+    return voxels_zyx, jnp.isfinite(heights[:, None] + estimates)
+
+
+def _patches(band: Band, values_zyx: jax.Array, centres_zyx: jax.Array, box: int) -> jax.Array:
+    """`patch_terms` (centres, 2, terms) round some voxels of a tile."""
+
+    def of_centre(centre_zyx: jax.Array) -> jax.Array:
+        return patch_terms(band, jax.lax.dynamic_slice(values_zyx, centre_zyx - box // 2, (box,) * 3))
+
+    return jax.lax.map(of_centre, centres_zyx, batch_size=_even_batch(len(centres_zyx), at_once().patches))
+
+
+def _exact(matching: Matching, patches: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each patch the best score of the particle and of its mirror image, and the former's rotation.
+
+    Inversion through the centre is a mirror, and only negates the imaginary part. So one pair of products
+    serves both hands. A GPU takes them in half precision, so the winners are then scored again.
+    """
+    band, rotations = matching.band, matching.rotations
+    parts = list(patches.astype(matching.coefficients.kernel.dtype).swapaxes(0, 1))
+
+    def score_batch(batch: jax.Array) -> jax.Array:
+        templates = jax.vmap(partial(template_terms, band), out_axes=1)(batch).astype(parts[0].dtype)
+        even, odd = (one @ other.T for one, other in zip(templates, parts, strict=True))
+        return jnp.concatenate([even + odd, even - odd], axis=1)
+
+    indices = jnp.arange(math.prod(rotations.shape[:2]), dtype=np.int32).reshape(rotations.shape[:2])
+    winners = best_over_batches(score_batch, jnp.asarray(rotations), indices)[1].reshape(2, -1)
+    given, mirrored = rotations.reshape(-1, 3, 3)[winners]
+    templates = jax.vmap(partial(template_terms, band))
+    return (templates(given) * patches).sum((1, 2)), (templates(-mirrored) * patches).sum((1, 2)), given
+
+
+def _refined(
+    matching: Matching, fine_zyx: jax.Array, rotations: jax.Array, starts_zyx: jax.Array, tiling: Tiling
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The scores, rotations and positions in the tile, after `minimise`."""
+    band, box, centres_zyx = matching.fine_band, tiling.fine_box, jnp.rint(starts_zyx)
+
+    def refine(batch: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        patches, start = batch[0], about_centres(*batch[1:], matching.step_basis)
+
+        def misfits(poses: RigidPoses) -> jax.Array:
+            return -(_posed(band, poses, box) * patches).sum((1, 2))
+
+        best, losses = minimise(
+            [misfits], start, optimiser=peak_ascent(), steps=REFINEMENT_STEPS, independent=True
+        )
+        leftovers = jax.vmap(partial(leftover, shares=matching.shares, box=box))(patches, _posed(band, best, box))
+        return _judged(-losses, leftovers), best.rotations, best.centres_xyz
+
+    patches = _patches(band, fine_zyx, centres_zyx.astype(np.int32), box)
+    size = _even_batch(len(patches), at_once().poses)
+    starts = patches, rotations, (starts_zyx - centres_zyx)[:, ::-1]
+    found = jax.lax.map(refine, tuple(one.reshape(-1, size, *one.shape[1:]) for one in starts))
+    scores, rotations, shifts_xyz = (one.reshape(-1, *one.shape[2:]) for one in found)
+    return scores, rotations, centres_zyx + shifts_xyz[:, ::-1]
+
+
+def _judged(scores: jax.Array, leftovers: jax.Array) -> jax.Array:
+    """The scores, divided twice by the root of their `leftover`, if that is above 1.
+
+    The first time puts them in units of the local noise. That still leaves a gold bead level with a faint
+    particle. The second is a penalty for what the template does not explain. It has a limit, so that a clearer
+    tomogram never gives an imperfect template a lower score.
+    """
+    spreads = jnp.sqrt(jnp.maximum(leftovers, 1))
+    return scores / (spreads * jnp.minimum(spreads, MOST_PENALTY))
+
+
+def _even_batch(count: int, most: int) -> int:
+    """The largest that leaves no remainder, for which the loop's body would be compiled again."""
+    return next(size for size in range(min(count, most), 0, -1) if count % size == 0)
