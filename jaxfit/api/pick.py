@@ -19,7 +19,8 @@ from jaxfit.errors import InputError
 from jaxfit.io.maps import read_mask, read_tomogram, without_contrast_warning
 from jaxfit.io.streams import bare_name
 from jaxfit.io.tilts import DoseSource, TiltSource, are_numbers, read_doses, read_tilts
-from jaxfit.jobs.pick import Options, PickResult, Picks, pick_tomogram, template_density
+from jaxfit.jobs.pick import Options, pick_tomogram, template_density
+from jaxfit.jobs.pick_results import PickResult, Picks
 from jaxfit.jobs.tile_search import Particle, binning_for
 from jaxfit.maps.simulation import density_of
 from jaxfit.maps.tomogram import Imaging
@@ -109,7 +110,9 @@ def pick(
             tomogram = read_tomogram(one.source, voxel_size=voxel_size)
             mask_zyx = None if one.mask is None else read_mask(one.mask, voxel_size=1.0).values_zyx > 0
         log.warn(tomogram.warnings)
-        picks, warnings = pick_tomogram(tomogram, one.imaging, mask_zyx, particle, template, options, log.monitor)
+        picks, warnings = pick_tomogram(
+            tomogram, one.imaging, mask_zyx, particle, template, options, log.monitor
+        )
         log.warn(warnings)
         return replace(picks, name=one.name, details={"file": tomogram.name, **picks.details})
 
@@ -118,9 +121,15 @@ def pick(
     counts = np.array([len(one.scores) for one in found])
     mean_zyx = np.tensordot(counts / max(counts.sum(), 1), [one.average.values_zyx for one in found], 1)
     average = replace(found[0].average, values_zyx=mean_zyx.astype(np.float32))
-    log.details |= {"voltage_kv": float(voltage), "phase_flipped": bool(phase_flipped), "particles": options.count}
+    log.details |= {
+        "voltage_kv": float(voltage),
+        "phase_flipped": bool(phase_flipped),
+        "particles": options.particles,
+    }
     seconds = dict(log.monitor.seconds)
-    return PickResult(found, template, average, log.details, seconds, tuple(log.warnings), relion5, log.input_paths)
+    return PickResult(
+        found, template, average, log.details, seconds, tuple(log.warnings), relion5, log.input_paths
+    )
 
 
 def _checked(angle: float | None, contrast: str | None, particles: int | None) -> Options:
@@ -143,7 +152,9 @@ def _for_each(given: object, count: int, plural: str) -> list[Any]:
     values = list(given) if isinstance(given, list | tuple | np.ndarray) else [given]
     if len(values) not in (1, count):
         tomograms = "one tomogram" if count == 1 else f"{count} tomograms"
-        raise InputError(f"there are {len(values)} {plural} for {tomograms}; give one for all, or one for each")
+        raise InputError(
+            f"there are {len(values)} {plural} for {tomograms}; give one for all, or one for each"
+        )
     return values * (count // len(values))
 
 
@@ -164,14 +175,18 @@ def _imagings(
             own_defocus = _within("the defocus", own_defocus, (0, MOST_DEFOCUS_UM), "µm")
         order = np.argsort(tilts_deg)
         in_order = None if doses is None else tuple(doses[order].tolist())
-        return Imaging(tuple(tilts_deg[order].tolist()), own_defocus, voltage_kv, in_order, bool(phase_flipped))
+        return Imaging(
+            tuple(tilts_deg[order].tolist()), own_defocus, voltage_kv, in_order, bool(phase_flipped)
+        )
 
     given = (tilts, "sets of tilts"), (defocus, "values of the defocus"), (dose, "doses")
     return list(map(imaging, *(_for_each(values, count, plural) for values, plural in given)))
 
 
 def _is_number(value: object) -> bool:
-    return isinstance(value, Real) or (isinstance(value, str) and are_numbers(value) and not re.search("[,: ]", value))
+    return isinstance(value, Real) or (
+        isinstance(value, str) and are_numbers(value) and not re.search("[,: ]", value)
+    )
 
 
 def _checked_inputs(
@@ -181,7 +196,9 @@ def _checked_inputs(
     for source in (*sources, *filter(None, masks)):
         if not isinstance(source, str | os.PathLike | DensityMap):
             kind = type(source).__name__
-            raise InputError(f"a tomogram or mask is of type {kind}; give a path or DensityMap(values_zyx, voxel_size)")
+            raise InputError(
+                f"a tomogram or mask is of type {kind}; give a path or DensityMap(values_zyx, voxel_size)"
+            )
     headers = [read_tomogram(source, voxel_size=voxel_size, empty=True) for source in sources]
     for header, mask in zip(headers, masks, strict=True):
         if mask is not None:
@@ -210,7 +227,9 @@ def _names(sources: list[MapSource]) -> list[str]:
     names: list[str] = []
     taken = Counter[str]()
     for stem in stems:
-        name = base = re.sub(r"[^\w.+-]", "_", stem).lstrip("._") or "tomogram"  # a word of STAR, and a file name
+        name = base = (
+            re.sub(r"[^\w.+-]", "_", stem).lstrip("._") or "tomogram"
+        )  # a word of STAR, and a file name
         while taken[name.lower()]:
             taken[base.lower()] += 1
             name = f"{base}_{taken[base.lower()]}"
@@ -220,7 +239,11 @@ def _names(sources: list[MapSource]) -> list[str]:
 
 
 def _load_body(
-    source: ModelSource | DensityMap, chains: Sequence[str] | None, min_plddt: float | None, voxel_size: float, log: RunLog
+    source: ModelSource | DensityMap,
+    chains: Sequence[str] | None,
+    min_plddt: float | None,
+    voxel_size: float,
+    log: RunLog,
 ) -> tuple[Body, str]:
     model = load_model_or_map(source, chains, min_plddt)
     log.monitor.add_inputs(model)
@@ -245,7 +268,9 @@ def _with_symmetry(particle: Particle, name: str | None, log: RunLog) -> Particl
     from jaxfit.symmetry.operators import POINT_GROUP
 
     if not re.fullmatch(f"AUTO|{POINT_GROUP}", str(name).upper()):
-        raise InputError(f"the symmetry {name!r} is no point group; use auto, C2, C3, ..., D2, D3, ..., T, O or I")
+        raise InputError(
+            f"the symmetry {name!r} is no point group; use auto, C2, C3, ..., D2, D3, ..., T, O or I"
+        )
     with log.monitor.stage("symmetry"):
         resolution = max(SYMMETRY_DETAIL * particle.radius, particle.body.own_resolution)
         density = density_of(particle.body, resolution, resolution / 3, margin=2 * resolution)

@@ -211,7 +211,9 @@ def _screen_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _pick_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("tomograms", metavar="TOMOGRAM", nargs="+", help="MRC or REC file, of either contrast")
+    parser.add_argument(
+        "tomograms", metavar="TOMOGRAM", nargs="+", help="MRC or REC file, of either contrast"
+    )
     parser.add_argument("model", metavar="MODEL", help="PDB or mmCIF file, pdb:1abc, af:P12345, or a map")
     group = parser.add_argument_group("tomograms (give one file or value for all, or one for each)")
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
@@ -220,7 +222,10 @@ def _pick_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--defocus", type=float, metavar="UM", **several, help="in µm; underfocus is positive")
     group.add_argument(
-        "--dose", metavar="E", **several, help="e/Å² of each tilt, or a file with the total so far at each tilt"
+        "--dose",
+        metavar="E",
+        **several,
+        help="e/Å² of each tilt, or a file with the total so far at each tilt",
     )
     group.add_argument("--mask", metavar="MAP", **several, help="pick only where this map is above zero")
     group.add_argument("--voltage", type=float, default=300.0, metavar="KV", help="(default: %(default)g)")
@@ -385,7 +390,9 @@ def _add_crosslinks(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return group
 
 
-def _add_output(parser: argparse.ArgumentParser, default: str, *, count: str | None = None) -> argparse._ArgumentGroup:
+def _add_output(
+    parser: argparse.ArgumentParser, default: str, *, count: str | None = None
+) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("output")
     group.add_argument(
         "-d", "--directory", type=Path, default=Path(default), metavar="DIR", help="(default: %(default)s)"

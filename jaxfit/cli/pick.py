@@ -22,7 +22,10 @@ _PASSED_ON = (
 def run_pick(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in _PASSED_ON}
     options |= {"chains": args.chain, "phase_flipped": not args.no_phase_flip}
-    is_first, outputs = devices.is_first_process(), [*PICK_FILES, *([] if args.no_report else ["report.html"])]
+    is_first, outputs = (
+        devices.is_first_process(),
+        [*PICK_FILES, *([] if args.no_report else ["report.html"])],
+    )
     inputs = named_paths(args.tomograms, args.model, args.tilts, args.dose, args.mask)
     reserved = reserved_folder(args.directory, overwrite=args.overwrite, outputs=outputs, inputs=inputs)
     with reserved if is_first else nullcontext(), monitored(args, speaks=is_first) as monitor:
@@ -30,7 +33,9 @@ def run_pick(args: argparse.Namespace) -> None:
         monitor.close_bar()
         if not is_first:
             return
-        write_result(result, args.directory, overwrite=args.overwrite, report=not args.no_report, _command=args.command)
+        write_result(
+            result, args.directory, overwrite=args.overwrite, report=not args.no_report, _command=args.command
+        )
         clear_state(args.directory)
     print_table(
         [
@@ -46,5 +51,5 @@ def run_pick(args: argparse.Namespace) -> None:
         ]
     )
     if not all(len(one.scores) for one in result.tomograms):
-        print("Where there is no cut-off, nothing stands out from the background; -n picks the best peaks anyway.")
+        print("Without a cut-off, nothing stands out from the background; -n picks the best peaks anyway.")
     print(f"Wrote {args.directory / STAR}")

@@ -69,7 +69,11 @@ def read_tomogram(
     if voxel_size is not None:
         voxel_size = _checked_voxel_size(voxel_size, "--voxel-size")
     if isinstance(source, DensityMap):
-        return without_contrast_warning(checked_map(dataclasses.replace(source, voxel_size=voxel_size or source.voxel_size)))
+        values = np.asarray(source.values_zyx)
+        check_shape(values.shape[::-1], source.name)
+        size = voxel_size or _checked_voxel_size(source.voxel_size, f"The voxel size of {source.name}")
+        given = dataclasses.replace(source, values_zyx=values, voxel_size=size)
+        return given if empty else without_contrast_warning(checked_map(given))
     path, name = locate(source, "map", lambda path, name: _read_grid(path, name, 1.0))
     grid = _read_grid(path, name, voxel_size, empty=empty)
     spacings = np.linalg.norm(grid.steps_xyz, axis=0)
@@ -84,7 +88,9 @@ def read_tomogram(
         )
     values, notes = (grid.values_zyx, ()) if empty else checked_values(grid.values_zyx, name, invert=False)
     origin_xyz = _checked_origin(grid.origin_xyz, name)
-    return without_contrast_warning(DensityMap(values, size, origin_xyz, name, grid.placed_by, grid.warnings + notes))
+    return without_contrast_warning(
+        DensityMap(values, size, origin_xyz, name, grid.placed_by, grid.warnings + notes)
+    )
 
 
 def without_contrast_warning(density: DensityMap) -> DensityMap:

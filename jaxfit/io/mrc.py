@@ -404,7 +404,10 @@ def write_sparse_mrc(grid: DensityMap, flat_voxels: np.ndarray, values: np.ndarr
     mean, mean_square = (np.sum(values**power, dtype=float) / grid.values_zyx.size for power in (1, 2))
     with mrcfile.new_mmap(path, shape_zyx, mrc_mode=12) as mrc:
         mrc.voxel_size, mrc.header.origin, mrc.header.label[0] = grid.voxel_size, grid.origin_xyz, _LABEL
-        mrc.header.dmin, mrc.header.dmax = values.astype(np.float16).min(initial=0), values.astype(np.float16).max(initial=0)
+        mrc.header.dmin, mrc.header.dmax = (
+            values.astype(np.float16).min(initial=0),
+            values.astype(np.float16).max(initial=0),
+        )
         mrc.header.dmean, mrc.header.rms = mean, np.sqrt(mean_square - mean**2)
     starts = np.searchsorted(flat_voxels, plane_voxels * np.arange(shape_zyx[0] + 1))
     with path.open("r+b") as file:  # through the mapping, a full disk would kill the process

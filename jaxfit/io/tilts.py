@@ -23,7 +23,9 @@ def read_tilts(source: TiltSource) -> np.ndarray:
     """In degrees and in the given order: from a file, from numbers, or from a range such as "-60,60"."""
     name, tilts_deg = _numbers(source, "the tilts", "tilt angle")
     if len(tilts_deg) < 2 or np.ptp(tilts_deg) < NARROWEST_RANGE_DEG:
-        raise InputError(f"{name} must span {NARROWEST_RANGE_DEG:g}° or more; give all angles, or a range as -60 60")
+        raise InputError(
+            f"{name} must span {NARROWEST_RANGE_DEG:g}° or more; give all angles, or a range as -60 60"
+        )
     if abs(tilts_deg).max() > 90:
         worst = tilts_deg[abs(tilts_deg).argmax()]
         raise InputError(f"{name} cannot hold a tilt of {worst:g}°; give angles from -90 to 90")
@@ -35,7 +37,7 @@ def read_doses(source: DoseSource, tilts_deg: np.ndarray) -> tuple[np.ndarray, n
     name, doses = _numbers(source, "the dose", "dose")
     if len(doses) == 1:
         if len(tilts_deg) == 2:
-            tilts_deg = np.linspace(*tilts_deg, RANGE_TILTS)
+            tilts_deg = np.linspace(tilts_deg[0], tilts_deg[1], RANGE_TILTS)
         from_middle = abs(tilts_deg - (tilts_deg.min() + tilts_deg.max()) / 2)
         doses = doses * (1 + from_middle.argsort(kind="stable").argsort())
     if len(doses) != len(tilts_deg):
@@ -67,7 +69,9 @@ def _numbers(source: DoseSource, subject: str, noun: str) -> tuple[str, np.ndarr
     except (TypeError, ValueError):
         numbers = np.array([np.nan])
     if numbers.ndim > 1 or not np.isfinite(numbers).all():
-        raise InputError(f"{subject} must be finite numbers, or a file of them; correct {one_line(source, 60)}")
+        raise InputError(
+            f"{subject} must be finite numbers, or a file of them; correct {one_line(source, 60)}"
+        )
     return subject, numbers
 
 

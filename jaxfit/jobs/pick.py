@@ -1,15 +1,14 @@
 """From a tomogram's peaks to its picks, with what the report shows of them."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxfit import cores, ops
-from jaxfit.jobs.cut_off import CutOff, choose_cut_off, noise_ceiling
+from jaxfit.jobs.cut_off import choose_cut_off, noise_ceiling
+from jaxfit.jobs.pick_results import Picks, Slice
 from jaxfit.jobs.tile_search import Particle, Plan, find_peaks, make_plan
 from jaxfit.maps.grids import values_at
 from jaxfit.maps.simulation import point_density
@@ -19,7 +18,6 @@ from jaxfit.ops.so3 import made_orthogonal
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.search.peaks import keep_many_apart
 from jaxfit.search.tomogram import Peaks
-from jaxfit.summaries import Summary, summarised
 
 # Picks are this many of the particle's least standard deviation apart. Hollow spheres touch at 3.5.
 SEPARATION = 3.1
@@ -30,101 +28,12 @@ SLICES, SLICE_PIXELS = 3, 640
 _AXIS_NAMES = "zyx"
 
 
-class Slice(NamedTuple):
-    """A picture of a slab across the beam, as thick as a particle."""
-
-    label: str
-    pixels: np.ndarray  # (rows, columns), of bytes
-    marks: np.ndarray  # (picks in the slab, 2): their columns and rows
-    mark_radius: float  # pixels
-
-
-@summarised
-@dataclass(frozen=True, eq=False)
-class Picks:
-    """The particles of one tomogram, best first.
-
-    Attributes:
-        name: What the tables call the tomogram.
-        positions_xyz: The centres of mass, in the tomogram's voxels. Its first voxel is at 0, 0, 0.
-        rotations: Each turns the model, about its centre of mass, as the particle lies.
-        scores: In standard deviations of the noise.
-        false_chances: For each pick, the estimated chance that it belongs to the background.
-        cut_off: The score above which a peak is more likely a particle than not; infinite if none is.
-        contrast: "dark" or "bright".
-        details: What run.json says of this tomogram.
-    """
-
-    name: str
-    positions_xyz: np.ndarray
-    rotations: np.ndarray
-    scores: np.ndarray
-    false_chances: np.ndarray
-    cut_off: float
-    contrast: str
-    details: dict[str, object]
-    # For the files and the report.
-    shape_xyz: tuple[int, ...]
-    voxel_size: float
-    grid: DensityMap  # that of the score map, without values
-    scored_voxels: np.ndarray  # flat, in rising order
-    voxel_scores: np.ndarray
-    peak_scores: np.ndarray
-    populations: CutOff
-    slices: list[Slice]
-    average: DensityMap
-
-    @property
-    def false_share(self) -> float:
-        """The estimated share of the picks that are false."""
-        return float(self.false_chances.sum() / max(len(self.scores), 1))
-
-    def score_map(self) -> DensityMap:
-        """The best score of all rotations at each voxel that was scored exactly, and 0 at the others."""
-        values_zyx = np.zeros(self.grid.values_zyx.shape, np.float32)
-        values_zyx.flat[self.scored_voxels] = self.voxel_scores
-        return replace(self.grid, values_zyx=values_zyx)
-
-    def _summary(self) -> Summary:
-        facts = {"name": self.name, "picks": len(self.scores), "cut_off": self.cut_off}
-        rows = ({"score": score, "position_xyz": xyz} for score, xyz in zip(self.scores, self.positions_xyz, strict=True))
-        return Summary(facts | {"false_share": self.false_share, "contrast": self.contrast}, rows)
-
-
-@summarised
-@dataclass(frozen=True, eq=False)
-class PickResult:
-    """What `jaxfit.pick` found.
-
-    Attributes:
-        tomograms: The picks of each, in the order given.
-        template: The model's density, with its centre of mass on the voxel `shape // 2`.
-        average: The picks, turned back and averaged on the same grid, with protein bright.
-        details: What run.json says of the whole run.
-        seconds: For each stage.
-        warnings: Each as one line.
-    """
-
-    tomograms: Sequence[Picks]
-    template: DensityMap
-    average: DensityMap
-    details: Mapping[str, object]
-    seconds: Mapping[str, float]
-    warnings: tuple[str, ...]
-    relion5: bool
-    input_paths: tuple[Path, ...]
-
-    def _summary(self) -> Summary:
-        facts = {"tomograms": len(self.tomograms), "picks": sum(len(one.scores) for one in self.tomograms)}
-        return Summary(facts, (one._summary().facts for one in self.tomograms), self.warnings)
-
-
 class Options(NamedTuple):
     """Each may be None, for the search to choose."""
 
     angle_deg: float | None
     contrast: str | None
-    count: int | None
+    particles: int | None
 
 
 def pick_tomogram(
@@ -147,7 +56,7 @@ def pick_tomogram(
         apart = order[keep_many_apart(peaks_xyz[order], separation)]
         ceiling = noise_ceiling(voxel_count * _distinct_rotations(plan, particle))
         populations = choose_cut_off(peaks.scores[apart], ceiling)
-        chosen = apart[: options.count or np.count_nonzero(peaks.scores[apart] >= populations.score)]
+        chosen = apart[: options.particles or np.count_nonzero(peaks.scores[apart] >= populations.score)]
         centres_xyz = peaks_xyz[chosen]
         rotations = made_orthogonal(peaks.rotations[chosen].astype(float)) @ body.input_axes.T
         hands = _hands(peaks, apart, ceiling)
@@ -162,7 +71,8 @@ def pick_tomogram(
             false_chances=populations.false_chances(peaks.scores[chosen]),
             cut_off=populations.score,
             contrast=plan.contrast,
-            details=_details(plan) | {"searched_voxels": voxel_count, "noise_ceiling": ceiling, "clearly_better": hands},
+            details=_details(plan)
+            | {"searched_voxels": voxel_count, "noise_ceiling": ceiling, "clearly_better": hands},
             shape_xyz=tomogram.values_zyx.shape[::-1],
             voxel_size=float(tomogram.voxel_size),
             grid=grid,
@@ -207,8 +117,8 @@ def _warnings(plan: Plan, particle: Particle, hands: dict[str, int]) -> list[str
         )
     elif (beam, tilt_axis) != (0, 1):
         warnings.append(
-            f"{name} has the beam along {_AXIS_NAMES[beam]} and the tilt axis along {_AXIS_NAMES[tilt_axis]}, "
-            "rather than z and y; it was searched so, and the picks are in its own axes."
+            f"{name} has the beam along {_AXIS_NAMES[beam]} and the tilt axis along "
+            f"{_AXIS_NAMES[tilt_axis]}, rather than z and y; it was searched as it lies."
         )
     return warnings
 

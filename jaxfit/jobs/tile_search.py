@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxfit import ops
@@ -19,7 +18,7 @@ from jaxfit.ops.arrays import fft_size, round_up
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.so3 import uniform_rotations
 from jaxfit.runtime import devices, sharding
-from jaxfit.runtime.monitor import Monitor
+from jaxfit.runtime.monitor import Monitor, State
 from jaxfit.search.tiles import MOST_RADIUS, OnDemand, Tiling, make_tiling
 from jaxfit.search.tomogram import (
     Matching,
@@ -35,8 +34,8 @@ LEAST_RADIUS = 2.0  # voxels; a smaller particle has no shape
 STEP_VOXELS = 1.6  # how far a step between rotations moves the particle's rim; refinement makes up the rest
 ESTIMATED_ROTATIONS = 2048  # more find no more particles, unless the rank is raised too
 # A tile has a peak for each such volume, in units of the product of the particle's three standard deviations.
-# Touching ellipsoids would have 73 each.
-PEAK_VOLUME = 56
+# Half of the peaks are refined, and touching ellipsoids would have 73 each.
+PEAK_VOLUME = 48
 LEAST_PEAK_VOXELS = 500  # for a tiny or thin particle, which would otherwise make most voxels a peak
 BLOCK_BOXES = 1.33  # the side of the blocks in which noise is measured; it resolves the band's terms
 
@@ -86,17 +85,23 @@ class Plan(NamedTuple):
         """The search grid, without values."""
         shape_zyx = self.tiling.grid_shape_zyx(self.tomogram.values_zyx.shape)
         voxel_size = self.tomogram.voxel_size / self.tiling.shrinking
-        return replace(self.tomogram, values_zyx=np.broadcast_to(np.float32(0), shape_zyx), voxel_size=voxel_size)
+        return replace(
+            self.tomogram, values_zyx=np.broadcast_to(np.float32(0), shape_zyx), voxel_size=voxel_size
+        )
 
     @property
     def sign(self) -> int:
         return -1 if self.contrast == "dark" else 1
 
 
+def binning_for(particle: Particle, voxel_size: float) -> int:
+    return max(1, math.ceil(particle.radius / voxel_size / MOST_RADIUS))
+
+
 def make_plan(
     tomogram: DensityMap, imaging: Imaging, particle: Particle, angle_deg: float | None, contrast: str | None
 ) -> Plan:
-    factor = math.ceil(particle.radius / tomogram.voxel_size / MOST_RADIUS)
+    factor = binning_for(particle, tomogram.voxel_size)
     tomogram = replace(binned(tomogram, factor * tomogram.voxel_size), name=tomogram.name)
     shape_zyx, radius_voxels = tomogram.values_zyx.shape, particle.radius / tomogram.voxel_size
     tiling = make_tiling(shape_zyx, radius_voxels)
@@ -136,8 +141,13 @@ class Region(NamedTuple):
         """For the core at that corner."""
         shape_zyx, shrinking = self.plan.tomogram.values_zyx.shape, self.plan.tiling.shrinking
         margin = self.margin / self.plan.tomogram.voxel_size
-        along = [(first + np.arange(side)) / shrinking for first, side in zip(corner_zyx, allowed_zyx.shape, strict=True)]
-        z, y, x = ((margin <= at) & (at <= size - 1 - margin) for at, size in zip(along, shape_zyx, strict=True))
+        along = [
+            (first + np.arange(side)) / shrinking
+            for first, side in zip(corner_zyx, allowed_zyx.shape, strict=True)
+        ]
+        z, y, x = (
+            (margin <= at) & (at <= size - 1 - margin) for at, size in zip(along, shape_zyx, strict=True)
+        )
         np.logical_and(z[:, None, None], y[:, None] & x, out=allowed_zyx)
         if self.mask_zyx is not None:
             sizes = zip(along, shape_zyx, self.mask_zyx.shape, strict=True)
@@ -158,7 +168,9 @@ def find_peaks(
     corners_zyx = tiling.corners_zyx(values_zyx.shape).astype(np.int32)
     voxel_counts = np.array([region.count(corner) for corner in corners_zyx])
     if not len(corners_zyx := corners_zyx[voxel_counts > 0]):
-        raise InputError(f"no place in {plan.tomogram.name} is inside the mask and clear of the faces; widen the mask")
+        raise InputError(
+            f"no place in {plan.tomogram.name} is inside the mask and clear of the faces; widen the mask"
+        )
 
     def work() -> tuple[object, ...]:
         sample = values_zyx[:: 1 + len(values_zyx) // 16, :: 1 + values_zyx.shape[1] // 64]
@@ -172,20 +184,27 @@ def find_peaks(
         tiles = OnDemand(corners_zyx, tiling.fine_shape_zyx, np.float32, partial(tiling.cut, values_zyx))
         items = tiles, OnDemand(corners_zyx, tiling.core_zyx, bool, region.fill), corners_zyx
         options = {"tiling": tuple(tiling), "count": _peaks_per_tile(plan, particle)}
+        rounds = sharding.stream(
+            search_tile, matching, items, batch_size=1, start=int(state["done"]), **options
+        )
         with monitor.stage("search"):
-            for finished in sharding.stream(search_tile, matching, items, batch_size=1, start=int(state["done"]), **options):
-                found = jax.tree.map(lambda leaf: np.concatenate(leaf[finished.deal.real[:, 0]]), finished.outputs)  # noqa: B023
-                is_real = np.isfinite(found.scores)
-                # A new state, so that an interrupt never finds one half changed.
-                state = {"done": np.array(finished.done)} | {
-                    name: np.concatenate([state.get(name, rows[:0]), rows[is_real]])
-                    for name, rows in found._asdict().items()
-                }
+            for finished in rounds:
+                state = _extended(state, finished)
                 monitor.offer(work, state)
                 monitor.advance(f"searching {plan.tomogram.name}", finished.done, len(corners_zyx))
     return Peaks(*(state[name] for name in Peaks._fields)), int(voxel_counts.sum())
 
 
+def _extended(state: State, finished: sharding.Round) -> State:
+    """A new state, so that an interrupt never finds one half changed."""
+    is_real = finished.deal.real & np.isfinite(finished.outputs.scores)
+    rows = {name: of_devices[is_real] for name, of_devices in finished.outputs._asdict().items()}
+    joined = {name: np.concatenate([state.get(name, new[:0]), new]) for name, new in rows.items()}
+    return {"done": np.array(finished.done), **joined}
+
+
 def _peaks_per_tile(plan: Plan, particle: Particle) -> int:
     peak_voxels = PEAK_VOLUME * np.sqrt(particle.body.moments.prod()) / plan.grid.voxel_size**3
-    return round_up(max(math.prod(plan.tiling.core_zyx) / max(peak_voxels, LEAST_PEAK_VOXELS), 32), per_octave=4)
+    return round_up(
+        max(math.prod(plan.tiling.core_zyx) / max(peak_voxels, LEAST_PEAK_VOXELS), 32), per_octave=4
+    )

@@ -22,8 +22,8 @@ from jaxfit.cores import one_blas_thread
 from jaxfit.keeping import kept
 from jaxfit.maps.tomogram import Noise, frequency_grid
 from jaxfit.models.body import Body
-from jaxfit.ops.arrays import EitherArray, pad_to, round_up
-from jaxfit.ops.sampling import PackedVolume, pack_volume, rotate_packed
+from jaxfit.ops.arrays import EitherArray, computed_once, pad_to, round_up
+from jaxfit.ops.sampling import PackedVolume, pack_volume, rotate_packed, sample
 
 TAIL_VOXELS = 2  # round the particle, for the fringes of the CTF and of whitening
 OVERSAMPLING = 3  # of ρ̂, so that trilinear interpolation errs by under a per cent
@@ -60,7 +60,9 @@ def _transform(body: Body, box: int, voxel_size: float) -> PackedVolume:
     positions = np.arange(-box, box + 1) / 2
     shares = body.masses / body.masses.sum()
     corner_xyz = (positions[0],) * 3
-    density = ops.density(body.points_xyz / voxel_size, shares, 0, (len(positions),) * 3, 0.5, corner_xyz, xp=np)
+    density = ops.density(
+        body.points_xyz / voxel_size, shares, 0, (len(positions),) * 3, 0.5, corner_xyz, xp=np
+    )
     reach = OVERSAMPLING * box // 2
     cycles = np.arange(-reach, reach + 1) / (OVERSAMPLING * box)
     # Interpolation between the terms will dim the rim of the box by this much.
@@ -73,17 +75,22 @@ def _transform(body: Body, box: int, voxel_size: float) -> PackedVolume:
 
 
 def template_terms(band: Band, rotation: jax.Array) -> jax.Array:
-    """The turned template (2, terms): its real part, which is even in space, and its imaginary part."""
-    turned = rotate_packed(band.transform, rotation, OVERSAMPLING * jnp.asarray(band.steps_zyx))
-    parts = jax.lax.optimization_barrier(jnp.stack([turned.real, turned.imag]) * band.gains)
-    return parts * jax.lax.rsqrt((parts**2).sum())
+    """The turned template. The real parts of its terms are even in space, and the imaginary parts odd."""
+
+    def read(transform: PackedVolume, index_zyx: jax.Array) -> jax.Array:
+        return computed_once(sample(transform, computed_once(index_zyx)))  # three times as fast on a CPU
+
+    terms = band.gains * rotate_packed(
+        band.transform, rotation, OVERSAMPLING * jnp.asarray(band.steps_zyx), sampler=read
+    )
+    return terms * jax.lax.rsqrt(score_of(terms, terms))
 
 
 def patch_terms(band: Band, patch_zyx: jax.Array) -> jax.Array:
-    """Likewise for a box of the whitened tomogram, within the `ball` about its voxel `shape // 2`."""
+    """The terms of a box of the whitened tomogram, within the `ball` about its voxel `shape // 2`."""
     signs = 1 - 2 * (band.steps_zyx.sum(0) % 2)  # they move the origin from the corner to that voxel
-    terms = jnp.fft.rfftn(patch_zyx * ball(len(patch_zyx))).ravel()[band.places] * signs * (band.gains != 0)
-    return jnp.stack([terms.real, terms.imag]) * (2 / patch_zyx.size) ** 0.5
+    terms = jnp.fft.rfftn(patch_zyx * ball(len(patch_zyx))).ravel()[band.places]
+    return terms * (signs * (band.gains != 0) * (2 / patch_zyx.size) ** 0.5)
 
 
 def ball(box: int) -> np.ndarray:
@@ -92,24 +99,29 @@ def ball(box: int) -> np.ndarray:
     return np.clip((box / 2 + 0.5 - distances) / (TAIL_VOXELS + 1), 0, 1).astype(np.float32)
 
 
-def leftover(patch: jax.Array, template: jax.Array, shares: jax.Array, box: int) -> jax.Array:
-    """The power that a patch has without its particle, as a multiple of that of noise.
+def score_of(templates: jax.Array, patches: jax.Array) -> jax.Array:
+    """Over the last axis."""
+    return (templates.conj() * patches).real.sum(-1)
+
+
+def leftover(patches: jax.Array, templates: jax.Array, shares: jax.Array, box: int) -> jax.Array:
+    """The power that each patch has without its particle, as a multiple of that of noise.
 
     Each term counts by its share of an average template's power. So this is the mean square score of a wrong
-    pose here. Gold and membranes have their power in just those terms, and show far more in this than in the
+    pose there. Gold and membranes have their power in just those terms, and show far more in this than in the
     plain variance.
     """
-    residue = patch - (patch * template).sum() * template
-    return (shares * residue**2).sum() / (2 * (ball(box) ** 2).mean())
+    residues = patches - score_of(templates, patches)[..., None] * templates
+    return score_of(residues, shares * residues) / (2 * (ball(box) ** 2).mean())
 
 
 def shifted(band: Band, terms: jax.Array, shift_xyz: jax.Array, box: int) -> jax.Array:
-    """The terms (2, terms) of the same volume, moved by so many voxels."""
+    """The terms of the same volume, moved by so many voxels."""
     phases = (2 * np.pi / box) * (band.steps_zyx * shift_xyz[::-1, None]).sum(0)
-    (real, imaginary), cos, sin = terms, jnp.cos(phases), jnp.sin(phases)
-    return jnp.stack([real * cos + imaginary * sin, imaginary * cos - real * sin])
+    return terms * computed_once(jax.lax.complex(jnp.cos(phases), -jnp.sin(phases)))
 
 
 def as_kernel(band: Band, terms: jax.Array, box: int) -> jax.Array:
-    """The box whose sum of products with any patch is that of these terms with the patch's."""
-    return jax.grad(lambda patch: (terms * patch_terms(band, patch)).sum())(jnp.zeros((box,) * 3, terms.dtype))
+    """The box whose sum of products with any patch is the score of these terms with the patch's."""
+    empty = jnp.zeros((box,) * 3, terms.real.dtype)
+    return jax.grad(lambda patch: score_of(terms, patch_terms(band, patch)))(empty)

@@ -89,9 +89,14 @@ class Noise(NamedTuple):
     imaging: Imaging  # with the axes and the sign of the tilts that fit the tomogram
     power: np.ndarray  # P, by steps of 1 / block along the tilt axis and away from it
     low_pass: np.ndarray  # the gain of any filter in the reconstruction, by the same steps from the origin
-    variance: float  # of the whitened tomogram, in a typical place
+    shell_variances: np.ndarray  # what each of those shells adds to the variance of the whitened tomogram
     wedge_power: float  # in the missing wedge, as a share of that outside it
     skewness: float  # of blobs of the particle's size; negative if they are dark
+
+    def variance(self, shrinking: float) -> float:
+        """In a typical place, once the whitened tomogram's `rfftn` is cropped to that share of its shape."""
+        outer_edges = (np.arange(len(self.shell_variances)) + 0.5) / (len(self.shell_variances) - 1)
+        return float(np.interp(shrinking, outer_edges, self.shell_variances.cumsum()) / shrinking**3)
 
     def gains(self, cycles_zyx: np.ndarray, voxel_size: float) -> np.ndarray:
         """What imaging and whitening multiply the specimen's transform by: H / √P, in cycles per voxel."""
@@ -113,11 +118,13 @@ def power_at(power: XpArray, frequencies_zyx: XpArray, axes: Sequence[int], xp: 
     return ops.interpolate(power[None], xp.stack([0 * steps[0], *steps], axis=-1), xp=xp)
 
 
-def whitening(power: jax.Array, *, shape_zyx: tuple[int, ...], axes: tuple[int, ...]) -> jax.Array:
-    """1 / √P for the `rfftn` of a tile, and 0 for its mean and beyond Nyquist's sphere."""
+def whitening(power: jax.Array, sign: int, *, shape_zyx: tuple[int, ...], axes: tuple[int, ...]) -> jax.Array:
+    """± 1 / √P for the `rfftn` of a tile, and 0 for its mean and beyond Nyquist's sphere."""
     frequencies_zyx = frequency_grid(jnp, shape_zyx).astype(power.dtype)
     squared = (frequencies_zyx**2).sum(0)
-    return ((squared > 0) & (squared < 0.25)) * jax.lax.rsqrt(power_at(power, frequencies_zyx, axes, jnp))
+    return (
+        sign * ((squared > 0) & (squared < 0.25)) * jax.lax.rsqrt(power_at(power, frequencies_zyx, axes, jnp))
+    )
 
 
 def _about_tilt_axis(xp: ModuleType, frequencies_zyx: XpArray, axes: Sequence[int]) -> XpArray:
@@ -149,16 +156,17 @@ def measure_noise(tomogram: DensityMap, imaging: Imaging, side: int, blob_voxels
     power = (sums / np.maximum(counts, 1e-9)).reshape(side, side)[: side // 2 + 1, : side // 2 + 1]
     power = np.maximum(power, WEAKEST_POWER * power.max())
 
-    whitened = by_term / power_at(power, frequencies_zyx, imaging.axes) * ((frequencies_zyx**2).sum(0) < 0.25)
-    variance = (2 * whitened.sum() - whitened[..., 0].sum()) / side**3  # x holds half the spectrum
+    whitened = by_term / power_at(power, frequencies_zyx, imaging.axes)
+    whitened[..., 1:-1] *= 2  # x holds half the spectrum
+    shells = np.rint(np.linalg.norm(frequencies_zyx, axis=0) * side).astype(int).ravel()
+    variances = np.bincount(shells, whitened.ravel())[: side // 2 + 1] / side**3
     skewness = cubes.mean() / squares.mean() ** 1.5
-    low_pass = _low_pass(by_term.ravel(), weights, np.linalg.norm(frequencies_zyx, axis=0).ravel(), side)
-    return Noise(imaging, power.astype(np.float32), low_pass, float(variance), wedge_power, float(skewness))
+    low_pass = _low_pass(by_term.ravel(), weights, shells, side)
+    return Noise(imaging, power.astype(np.float32), low_pass, variances, wedge_power, float(skewness))
 
 
-def _low_pass(powers: np.ndarray, weights: np.ndarray, cycles: np.ndarray, side: int) -> np.ndarray:
-    """Whitening undoes a filter in the tomogram, so the template must not be amplified where it was dimmed."""
-    shells = np.rint(cycles * side).astype(int)
+def _low_pass(powers: np.ndarray, weights: np.ndarray, shells: np.ndarray, side: int) -> np.ndarray:
+    """Whitening only undoes such a filter, so it must not amplify the template."""
     profile = (np.bincount(shells, weights * powers) / np.bincount(shells, weights))[: side // 2 + 1]
     first = round(LOW_PASS_FROM * side)
     shares = np.concatenate([np.ones(first), profile[first:] / np.maximum.accumulate(profile[first:])])

@@ -1,6 +1,7 @@
 """The folder of `pick`. docs/tomograms.md describes the format."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxfit.io.maps import write_map
 from jaxfit.io.mrc import write_sparse_mrc
 from jaxfit.io.writing import write_csv
-from jaxfit.jobs.pick import PickResult, Picks
+from jaxfit.jobs.pick_results import PickResult, Picks
 from jaxfit.ops.so3 import euler_angles
 
 STAR, PICKS = "particles.star", "particles.csv"
@@ -24,18 +25,26 @@ _CENTRED_LABELS = {f"centred_{axis}": f"CenteredCoordinate{axis.upper()}Angst" f
 _COLUMNS = [*_LABELS, "false_chance", *_CENTRED_LABELS]
 
 
-def write_pick_files(result: PickResult, folder: Path) -> dict[str, object]:
-    """All but the report. Returns this job's part of run.json."""
+def write_pick_files(
+    result: PickResult, folder: Path, command: Sequence[str] | None, *, report: bool
+) -> dict[str, object]:
+    """All but run.json. Returns this job's part of that."""
     rows = [row for one in result.tomograms for row in _rows(one)]
     write_csv(folder / PICKS, rows, _COLUMNS)
     labels = _LABELS | (_CENTRED_LABELS if result.relion5 else {})
     header = [f"_rln{label} #{number}" for number, label in enumerate(labels.values(), 1)]
     lines = [" ".join(str(row[column]) for column in labels) for row in rows]
-    (folder / STAR).write_text("\n".join(["data_particles", "", "loop_", *header, *lines, "", ""]), encoding="utf-8")
+    (folder / STAR).write_text(
+        "\n".join(["data_particles", "", "loop_", *header, *lines, "", ""]), encoding="utf-8"
+    )
     write_map(result.template, folder / "template.mrc")
     write_map(result.average, folder / "average.mrc")
     for one in result.tomograms:
         write_sparse_mrc(one.grid, one.scored_voxels, one.voxel_scores, folder / _score_file(one))
+    if report:
+        from jaxfit.output.report.picks import write_pick_page
+
+        write_pick_page(result, folder / "report.html", command)
     return {**result.details, "tomograms": list(map(_record, result.tomograms))}
 
 
@@ -50,8 +59,17 @@ def relion_angles_deg(rotations: np.ndarray) -> np.ndarray:
 
 def _rows(picks: Picks) -> list[dict[str, object]]:
     centred_xyz = (picks.positions_xyz - np.divide(picks.shape_xyz, 2)) * picks.voxel_size
-    columns = picks.positions_xyz, relion_angles_deg(picks.rotations), picks.scores, picks.false_chances, centred_xyz
-    return [dict(zip(_COLUMNS, (picks.name, *row), strict=True)) for row in np.column_stack(columns).round(3).tolist()]
+    columns = (
+        picks.positions_xyz,
+        relion_angles_deg(picks.rotations),
+        picks.scores,
+        picks.false_chances,
+        centred_xyz,
+    )
+    return [
+        dict(zip(_COLUMNS, (picks.name, *row), strict=True))
+        for row in np.column_stack(columns).round(3).tolist()
+    ]
 
 
 def _score_file(picks: Picks) -> str:

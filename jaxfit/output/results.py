@@ -20,6 +20,7 @@ from jaxfit.io.maps import write_map
 from jaxfit.io.mrc import lattice_origin_xyz
 from jaxfit.io.pdb_columns import PdbPattern
 from jaxfit.io.writing import write_csv
+from jaxfit.jobs.pick_results import PickResult
 from jaxfit.jobs.results import (
     AssemblyResult,
     BuildResult,
@@ -37,6 +38,7 @@ from jaxfit.output.build import COPIES, write_build_files
 from jaxfit.output.columns import SOLUTION_COLUMNS, parse_solution, sampling_cells, solution_cells
 from jaxfit.output.folder import staged_output
 from jaxfit.output.links import write_link_table
+from jaxfit.output.picks import PICKS, write_pick_files
 from jaxfit.output.report import write_views
 from jaxfit.output.validation import write_validation_files
 from jaxfit.runtime import devices
@@ -51,6 +53,7 @@ TABLES = {
     "screen": "ranking.csv",
     "score": "pose.csv",
     "build": COPIES,
+    "pick": PICKS,
 }
 REJECTED_COLUMNS = [f"rejected_{name}" for name in ("file", *SOLUTION_COLUMNS)]
 BODY_COLUMNS = ["model", "copy", "chains", *SOLUTION_COLUMNS, "reason", *REJECTED_COLUMNS]
@@ -60,7 +63,7 @@ BODY_COLUMNS = ["model", "copy", "chains", *SOLUTION_COLUMNS, "reason", *REJECTE
 class StoredResult(NamedTuple):
     record: dict[str, Any]  # run.json
     rows: list[dict[str, str]]  # the folder's table
-    solutions: list[Solution | None]  # one for each row; None for an unplaced body, and throughout a build
+    solutions: list[Solution | None]  # one for each row; None for an unplaced body, a build or a pick
 
     @property
     def validation(self) -> dict[str, Any] | None:
@@ -78,7 +81,7 @@ class StoredResult(NamedTuple):
 
 
 def write_result(
-    result: Result,
+    result: Result | PickResult,
     directory: str | os.PathLike[str],
     *,
     overwrite: bool = False,
@@ -89,29 +92,18 @@ def write_result(
     """Write the folder that the matching command would. It appears whole or not at all.
 
     Args:
-        result: What `fit`, `assemble`, `build`, `screen` or `validate` returned.
+        result: What `fit`, `assemble`, `build`, `screen`, `validate` or `pick` returned.
         directory: The folder, which is made if need be.
         overwrite: Whether to replace an earlier result in it. An input of the run is never replaced.
         report: Whether to write report.html.
     """
     start = time.perf_counter()
     with staged_output(directory, overwrite=overwrite, inputs=result.input_paths) as folder:
-        if isinstance(result, FitResult):
-            job, model_files = "fit", _write_fit_files(result, folder)
-        elif isinstance(result, AssemblyResult):
-            job, model_files = "assemble", _write_assembly_files(result, folder)
-        elif isinstance(result, BuildResult):
-            job, model_files = "build", write_build_files(result, folder)
-        elif isinstance(result, ValidationResult):
-            job, model_files = "score", _write_score_files(result, folder)
+        if isinstance(result, PickResult):
+            job, facts = "pick", write_pick_files(result, folder, _command, report=report)
         else:
-            job, model_files = "screen", _write_screen_files(result, folder)
-        write_link_table(result, folder)
-        if validation := validation_of(result):
-            write_validation_files(validation, result.resolution, folder)
-        map_path = _viewed_map(result, folder, _map_path)
-        write_views(result, folder, map_path=map_path, model_files=model_files, command=_command, html=report)
-        record = _record(result, job, _command, time.perf_counter() - start)
+            job, facts = _write_map_files(result, folder, _command, _map_path, report=report), _facts(result)
+        record = _record(result, job, _command, facts, time.perf_counter() - start)
         (folder / "run.json").write_text(
             json.dumps(record, indent=2, default=lambda x: x.item()), encoding="utf-8"
         )
@@ -132,7 +124,8 @@ def read_result(directory: str | os.PathLike[str]) -> StoredResult:
             )
         with (folder / TABLES[record["job"]]).open(encoding="utf-8", newline="") as file:
             rows = list(csv.DictReader(file))
-        is_rigid = record["job"] != "build"  # no one rotation takes an input to a bent copy
+        # No one rotation takes an input to a bent copy, and a pick has no verdict.
+        is_rigid = record["job"] not in ("build", "pick")
         return StoredResult(record, rows, [parse_solution(row) if is_rigid else None for row in rows])
     except InputError:
         raise
@@ -140,6 +133,28 @@ def read_result(directory: str | os.PathLike[str]) -> StoredResult:
         raise InputError(
             f"{folder} is not a whole jaxfit result ({error}); give the folder of a finished run"
         ) from None
+
+
+def _write_map_files(
+    result: Result, folder: Path, command: Sequence[str] | None, map_path: Path | None, *, report: bool
+) -> str:
+    """All but run.json, for a job in one map. Returns the job's name."""
+    if isinstance(result, FitResult):
+        job, model_files = "fit", _write_fit_files(result, folder)
+    elif isinstance(result, AssemblyResult):
+        job, model_files = "assemble", _write_assembly_files(result, folder)
+    elif isinstance(result, BuildResult):
+        job, model_files = "build", write_build_files(result, folder)
+    elif isinstance(result, ValidationResult):
+        job, model_files = "score", _write_score_files(result, folder)
+    else:
+        job, model_files = "screen", _write_screen_files(result, folder)
+    write_link_table(result, folder)
+    if validation := validation_of(result):
+        write_validation_files(validation, result.resolution, folder)
+    map_path = _viewed_map(result, folder, map_path)
+    write_views(result, folder, map_path=map_path, model_files=model_files, command=command, html=report)
+    return job
 
 
 def _viewed_map(result: Result, folder: Path, input_path: Path | None) -> Path:
@@ -152,16 +167,9 @@ def _viewed_map(result: Result, folder: Path, input_path: Path | None) -> Path:
     return name
 
 
-def _record(
-    result: Result, job: str, command: Sequence[str] | None, seconds_writing: float
-) -> dict[str, object]:
+def _facts(result: Result) -> dict[str, object]:
     density, validation = result.density, validation_of(result)
-    timings = result.seconds | {"write": seconds_writing}
-    loaded = ("jaxfit", "jax", "jaxlib", "numpy", "gemmi", "mrcfile")  # quicker to ask than their metadata
     return {
-        "format_version": FORMAT_VERSION,
-        "job": job,
-        "command": command and list(command),
         "map": {
             "name": density.name,
             "shape_xyz": density.values_zyx.shape[::-1],
@@ -175,6 +183,23 @@ def _record(
         | {"score": str(result.settings.score)},
         **result.details,
         **({"validation": validation.numbers()} if validation else {}),
+    }
+
+
+def _record(
+    result: Result | PickResult,
+    job: str,
+    command: Sequence[str] | None,
+    facts: dict[str, object],
+    seconds_writing: float,
+) -> dict[str, object]:
+    timings = result.seconds | {"write": seconds_writing}
+    loaded = ("jaxfit", "jax", "jaxlib", "numpy", "gemmi", "mrcfile")  # quicker to ask than their metadata
+    return {
+        "format_version": FORMAT_VERSION,
+        "job": job,
+        "command": command and list(command),
+        **facts,
         "warnings": result.warnings,
         "versions": {"python": platform.python_version(), "optax": metadata.version("optax")}
         | {name: import_module(name).__version__ for name in loaded},

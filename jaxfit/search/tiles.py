@@ -7,6 +7,7 @@ The two grids share their first voxel.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -79,19 +80,20 @@ def make_tiling(tomogram_shape_zyx: tuple[int, ...], radius_voxels: float) -> Ti
     return Tiling(shrinking, box, halo, shape_zyx)
 
 
+@dataclass(frozen=True)
 class OnDemand:
     """Items for `sharding.stream` that are made only when a device of this process is to get them."""
 
-    def __init__(
-        self, count: int, shape: tuple[int, ...], dtype: type, fill: Callable[[int, np.ndarray], None]
-    ) -> None:
-        self.count, self.shape, self.dtype, self.fill = count, shape, dtype, fill
+    corners_zyx: np.ndarray
+    shape: tuple[int, ...]
+    dtype: type
+    fill: Callable[[np.ndarray, np.ndarray], None]  # given a corner, and the item's array
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.corners_zyx)
 
     def take(self, indices: np.ndarray, axis: int) -> np.ndarray:
-        items = np.empty((*indices.shape, *self.shape), self.dtype)
+        items: np.ndarray = np.empty((*indices.shape, *self.shape), self.dtype)
         for place, index in np.ndenumerate(indices):
-            self.fill(int(index), items[place])
+            self.fill(self.corners_zyx[index], items[place])
         return items

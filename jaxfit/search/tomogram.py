@@ -18,11 +18,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.maps.band import Band, as_kernel, ball, leftover, patch_terms, shifted, template_terms
-from jaxfit.ops.arrays import EitherArray, round_down_to_power_of_two
+from jaxfit.maps.band import Band, as_kernel, ball, leftover, patch_terms, score_of, shifted, template_terms
+from jaxfit.ops.arrays import EitherArray, XpArray, round_down_to_power_of_two
 from jaxfit.ops.correlation import sums_by_fft
 from jaxfit.ops.sampling import box_offsets
 from jaxfit.ops.so3 import uniform_rotations
+from jaxfit.ops.spectra import frequencies
 from jaxfit.refine.moves import RigidPoses, about_centres
 from jaxfit.refine.optimise import minimise, peak_ascent
 from jaxfit.runtime import devices
@@ -33,7 +34,8 @@ from jaxfit.search.tiles import Tiling
 
 RANK = 96  # of the estimates; with 64, a few faint particles in a hundred make no peak
 NEIGHBOURS = 3  # of the 27 voxels about a peak, those with the best estimates are scored exactly
-REFINEMENT_STEPS = 12
+REFINEMENT_STEPS = 10
+REFINED_SHARE = 2  # one peak in so many, by their exact scores
 AVERAGED_ROTATIONS = 64  # for the shape of the score's peak, and of the template's spectrum
 LEAST_CURVATURE = 0.02  # of the greatest, so that a round particle is not spun
 MOST_PENALTY = 2.0  # see `_judged`
@@ -57,25 +59,25 @@ class Matching(NamedTuple):
     """All that a device needs to search any tile of one tomogram."""
 
     whitening: EitherArray  # for the `rfftn` of a tile. Its sign makes the particles bright.
-    usual_variance: EitherArray  # of a whitened tile
+    usual_variance: XpArray  # of a whitened tile
     band: Band  # on the search grid
     fine_band: Band  # on the tomogram's
     volumes: EitherArray  # (rank, box, box, box)
     coefficients: products.Coefficients
     rotations: EitherArray  # (batches, rotations, 3, 3)
     step_basis: EitherArray  # (6, 6), as in `RigidPoses`
-    shares: EitherArray  # (terms of the fine band,), as `leftover` takes them
+    shares: XpArray  # (terms of the fine band,), as `leftover` takes them
 
 
 class Peaks(NamedTuple):
     """A row for each peak. A tile gives a fixed number; those that it lacks have the score −inf."""
 
-    scores: EitherArray  # after refinement
-    rotations: EitherArray  # (peaks, 3, 3), of the body's frame
-    positions_zyx: EitherArray  # (peaks, 3), in the tomogram's voxels
-    mirrored_scores: EitherArray  # the mirror image's best, on the grid
-    grid_voxels_zyx: EitherArray  # (peaks, NEIGHBOURS, 3), on the search grid
-    grid_scores: EitherArray  # (peaks, NEIGHBOURS): the best of all rotations there
+    scores: XpArray  # after refinement
+    rotations: XpArray  # (peaks, 3, 3), of the body's frame
+    positions_zyx: XpArray  # (peaks, 3), in the tomogram's voxels
+    mirrored_scores: XpArray  # the mirror image's best, on the grid
+    grid_voxels_zyx: XpArray  # (peaks, NEIGHBOURS, 3), on the search grid
+    grid_scores: XpArray  # (peaks, NEIGHBOURS): the best of all rotations there
 
 
 def at_once() -> AtOnce:
@@ -91,22 +93,23 @@ def in_batches(rotations: np.ndarray) -> np.ndarray:
 
 def low_rank_factors(band: Band, rotations: np.ndarray, box: int) -> tuple[jax.Array, products.Coefficients]:
     """Volumes that nearly span the templates in a coarse set of rotations, and each one's coefficients."""
-    padded = np.resize(rotations, (len(rotations) + -len(rotations) % products.CHUNK, 3, 3))
-    templates, overlaps = devices.jitted(_templates_and_overlaps)(band, padded.astype(np.float32))
+    templates, overlaps = devices.jitted(_templates_and_overlaps)(band, rotations.astype(np.float32))
     mixtures, coefficients = leading_components(np.asarray(overlaps), RANK)
     # What is left of each template is scaled to length 1 again, so that noise scores alike in all.
     coefficients /= np.linalg.norm(coefficients, axis=1, keepdims=True)
     kernel = coefficients.astype(np.float16 if devices.on_gpu() else np.float32)[None, :, None]
-    return devices.jitted(_volumes, box=box)(band, mixtures, templates), products.Coefficients(kernel, None)
+    volumes = devices.jitted(_volumes, box=box)(band, mixtures, templates)
+    return volumes, products.Coefficients(jax.device_put(kernel), None)
 
 
 def _templates_and_overlaps(band: Band, rotations: jax.Array) -> tuple[jax.Array, jax.Array]:
-    templates = jax.vmap(partial(template_terms, band))(rotations).reshape(len(rotations), -1)
-    return templates, templates @ templates.T
+    templates = jax.vmap(partial(template_terms, band))(rotations)
+    return templates, templates.real @ templates.real.T + templates.imag @ templates.imag.T
 
 
 def _volumes(band: Band, mixtures: jax.Array, templates: jax.Array, *, box: int) -> jax.Array:
-    return jax.vmap(lambda terms: as_kernel(band, terms.reshape(2, -1), box))(mixtures.T @ templates)
+    mixed = jax.lax.complex(mixtures.T @ templates.real, mixtures.T @ templates.imag)
+    return jax.vmap(partial(as_kernel, band, box=box))(mixed)
 
 
 def step_basis_and_shares(band: Band, box: int) -> tuple[np.ndarray, np.ndarray]:
@@ -125,8 +128,9 @@ def _curvature_and_shares(band: Band, rotations: jax.Array, *, box: int) -> tupl
     def templates(step: jax.Array) -> jax.Array:
         return _posed(band, poses.moved(poses.no_step() + step), box).ravel()
 
-    slopes = jax.jacfwd(templates)(jnp.zeros(6, rotations.dtype))
-    return (slopes[:, :, None] * slopes[:, None]).sum(0) / len(rotations), (_posed(band, poses, box) ** 2).sum(1).mean(0)
+    slopes = jax.jacfwd(templates)(jnp.zeros(6, rotations.dtype)).T
+    shares = (abs(_posed(band, poses, box)) ** 2).mean(0)
+    return score_of(slopes[:, None], slopes) / len(rotations), shares
 
 
 def _posed(band: Band, poses: RigidPoses, box: int) -> jax.Array:
@@ -148,29 +152,34 @@ def search_tile(matching: Matching, batch: tuple[jax.Array, ...], *, tiling: tup
     voxels_zyx, are_real = _best_voxels(estimates_zyx, count)
 
     patches = _patches(matching.band, whitened_zyx, voxels_zyx.reshape(-1, 3) + tiling.halo, tiling.box)
-    found = jax.tree.map(lambda one: one.reshape(count, NEIGHBOURS, *one.shape[1:]), _exact(matching, patches))
+    given, mirrored, rotations = (
+        one.reshape(count, NEIGHBOURS, *one.shape[1:]) for one in _exact(matching, patches)
+    )
     scales = scales_zyx[tuple(jnp.moveaxis(voxels_zyx, -1, 0))]
-    grid_scores, mirrored_scores = (jnp.where(are_real, one * scales, -jnp.inf) for one in found[:2])
-    best = jnp.arange(count), grid_scores.argmax(1)
+    given, mirrored = (jnp.where(are_real, one * scales, -jnp.inf) for one in (given, mirrored))
+    # By either hand, so that a tomogram of the wrong one shows.
+    kept = jax.lax.top_k(jnp.maximum(given, mirrored).max(1), count // REFINED_SHARE)[1]
+    best = kept, given[kept].argmax(1)
 
     starts_zyx = (voxels_zyx[best] + tiling.halo).astype(tile_zyx.dtype) / tiling.shrinking
-    scores, rotations, positions_zyx = _refined(matching, fine_zyx, found[2][best], starts_zyx, tiling)
+    scores, rotations, positions_zyx = _refined(matching, fine_zyx, rotations[best], starts_zyx, tiling)
     return Peaks(
         scores=jnp.where(are_real[best], scores, -jnp.inf),
         rotations=rotations,
         positions_zyx=positions_zyx + (corner_zyx - tiling.halo) / tiling.shrinking,
-        mirrored_scores=mirrored_scores.max(1),
-        grid_voxels_zyx=voxels_zyx + corner_zyx,
-        grid_scores=grid_scores,
+        mirrored_scores=mirrored[kept].max(1),
+        grid_voxels_zyx=voxels_zyx[kept] + corner_zyx,
+        grid_scores=given[kept],
     )
 
 
 def whiten(matching: Matching, tile_zyx: jax.Array, tiling: Tiling) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The whitened tile on the tomogram's grid and on the search grid; and in its core the variance over the usual."""
+    """The whitened tile on the tomogram's grid and on the search grid; and its core's relative variance."""
     terms = jnp.fft.rfftn(tile_zyx - tile_zyx.mean(), norm="ortho") * matching.whitening
     fine_zyx = jnp.fft.irfftn(terms, tile_zyx.shape, norm="ortho")
     kept_z, kept_y = (np.fft.fftfreq(side, 1 / side).round().astype(int) for side in tiling.shape_zyx[:2])
-    cropped = terms[kept_z][:, kept_y, : tiling.shape_zyx[2] // 2 + 1]
+    in_sphere = frequencies(jnp, tiling.shape_zyx) < 0.5
+    cropped = terms[kept_z][:, kept_y, : tiling.shape_zyx[2] // 2 + 1] * in_sphere
     whitened_zyx = jnp.fft.irfftn(cropped, tiling.shape_zyx, norm="ortho")
 
     weights = ball(tiling.box) ** 2
@@ -208,7 +217,9 @@ def _best_voxels(estimates_zyx: jax.Array, count: int) -> tuple[jax.Array, jax.A
     """The best voxels (peaks, NEIGHBOURS, 3) about the best peaks, and which of them are no padding."""
     bordered = jnp.pad(estimates_zyx, 1, constant_values=-jnp.inf)
     highest_zyx = jax.lax.reduce_window(bordered, -np.inf, jax.lax.max, (3, 3, 3), (1, 1, 1), "VALID")
-    heights, peaks = jax.lax.top_k(jnp.where(estimates_zyx < highest_zyx, -jnp.inf, estimates_zyx).ravel(), count)
+    heights, peaks = jax.lax.top_k(
+        jnp.where(estimates_zyx < highest_zyx, -jnp.inf, estimates_zyx).ravel(), count
+    )
     around_zyx = jnp.stack(jnp.unravel_index(peaks, estimates_zyx.shape), axis=1)[:, None] + _AROUND_ZYX
     estimates, chosen = jax.lax.top_k(bordered[tuple(jnp.moveaxis(around_zyx + 1, -1, 0))], NEIGHBOURS)
     voxels_zyx = jnp.take_along_axis(around_zyx, chosen[..., None], axis=1)
@@ -216,7 +227,7 @@ def _best_voxels(estimates_zyx: jax.Array, count: int) -> tuple[jax.Array, jax.A
 
 
 def _patches(band: Band, values_zyx: jax.Array, centres_zyx: jax.Array, box: int) -> jax.Array:
-    """`patch_terms` (centres, 2, terms) round some voxels of a tile."""
+    """`patch_terms` (centres, terms) round some voxels of a tile."""
 
     def of_centre(centre_zyx: jax.Array) -> jax.Array:
         return patch_terms(band, jax.lax.dynamic_slice(values_zyx, centre_zyx - box // 2, (box,) * 3))
@@ -231,18 +242,21 @@ def _exact(matching: Matching, patches: jax.Array) -> tuple[jax.Array, jax.Array
     serves both hands. A GPU takes them in half precision, so the winners are then scored again.
     """
     band, rotations = matching.band, matching.rotations
-    parts = list(patches.astype(matching.coefficients.kernel.dtype).swapaxes(0, 1))
+    templates, dtype = jax.vmap(partial(template_terms, band)), matching.coefficients.kernel.dtype
+
+    def parts(terms: jax.Array) -> list[jax.Array]:
+        return [terms.real.astype(dtype), terms.imag.astype(dtype)]
+
+    of_patches = parts(patches.T)
 
     def score_batch(batch: jax.Array) -> jax.Array:
-        templates = jax.vmap(partial(template_terms, band), out_axes=1)(batch).astype(parts[0].dtype)
-        even, odd = (one @ other.T for one, other in zip(templates, parts, strict=True))
+        even, odd = map(jnp.matmul, parts(templates(batch)), of_patches)
         return jnp.concatenate([even + odd, even - odd], axis=1)
 
     indices = jnp.arange(math.prod(rotations.shape[:2]), dtype=np.int32).reshape(rotations.shape[:2])
     winners = best_over_batches(score_batch, jnp.asarray(rotations), indices)[1].reshape(2, -1)
     given, mirrored = rotations.reshape(-1, 3, 3)[winners]
-    templates = jax.vmap(partial(template_terms, band))
-    return (templates(given) * patches).sum((1, 2)), (templates(-mirrored) * patches).sum((1, 2)), given
+    return score_of(templates(given), patches), score_of(templates(mirrored).conj(), patches), given
 
 
 def _refined(
@@ -252,15 +266,15 @@ def _refined(
     band, box, centres_zyx = matching.fine_band, tiling.fine_box, jnp.rint(starts_zyx)
 
     def refine(batch: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        patches, start = batch[0], about_centres(*batch[1:], matching.step_basis)
+        patches, start = batch[0], about_centres(batch[1], batch[2], matching.step_basis)
 
         def misfits(poses: RigidPoses) -> jax.Array:
-            return -(_posed(band, poses, box) * patches).sum((1, 2))
+            return -score_of(_posed(band, poses, box), patches)
 
         best, losses = minimise(
             [misfits], start, optimiser=peak_ascent(), steps=REFINEMENT_STEPS, independent=True
         )
-        leftovers = jax.vmap(partial(leftover, shares=matching.shares, box=box))(patches, _posed(band, best, box))
+        leftovers = leftover(patches, _posed(band, best, box), matching.shares, box)
         return _judged(-losses, leftovers), best.rotations, best.centres_xyz
 
     patches = _patches(band, fine_zyx, centres_zyx.astype(np.int32), box)
@@ -275,8 +289,8 @@ def _judged(scores: jax.Array, leftovers: jax.Array) -> jax.Array:
     """The scores, divided twice by the root of their `leftover`, if that is above 1.
 
     The first time puts them in units of the local noise. That still leaves a gold bead level with a faint
-    particle. The second is a penalty for what the template does not explain. It has a limit, so that a clearer
-    tomogram never gives an imperfect template a lower score.
+    particle. The second is a penalty for what the template does not explain. It has a limit, so that a
+    clearer tomogram never gives an imperfect template a lower score.
     """
     spreads = jnp.sqrt(jnp.maximum(leftovers, 1))
     return scores / (spreads * jnp.minimum(spreads, MOST_PENALTY))

@@ -36,15 +36,15 @@ def write_page(result: Result, path: Path, command: Sequence[str] | None) -> Non
     drawn = scene_data(result, contents)
     drawn["validation"] = validation and validation_data(validation, result.resolution)
     drawn["links"] = link_rods(result.links)
-    data = json.dumps(drawn, separators=(",", ":"), default=lambda x: x.item())
-    # Found through its metadata, since importing plotly would take longer than the whole report.
-    plotly = metadata.distribution("plotly")
-    licence = plotly.read_text("licenses/LICENSE.txt") or plotly.read_text("LICENSE.txt") or "MIT licence"
-    page = Template(_asset("page.html")).substitute(
+    fill_page(
+        path,
+        "fits.html",
+        _SCRIPTS,
+        drawn,
         job=contents.job,
-        title=escape(contents.title),
-        summary=escape(contents.summary),
-        warnings=section("warnings", "Warnings", [escape(text) for text in result.warnings]),
+        title=contents.title,
+        summary=contents.summary,
+        warnings=result.warnings,
         measures=measures_card(validation) if validation else "",
         validation=detail_cards(validation) if validation else "",
         table_title=contents.table_title,
@@ -58,11 +58,39 @@ def write_page(result: Result, path: Path, command: Sequence[str] | None) -> Non
             "skipped", "Skipped files", [f"<b>{escape(n)}</b>: {escape(why)}" for n, why in contents.skipped]
         ),
         facts=_facts(result, contents, command),
+    )
+
+
+def fill_page(
+    path: Path,
+    main: str,
+    scripts: Sequence[str],
+    drawn: object,
+    *,
+    job: str,
+    title: str,
+    summary: str,
+    warnings: Sequence[str],
+    facts: str,
+    **parts: str,
+) -> None:
+    """In the frame that all reports share. `main` and `scripts` name assets; `parts` fill in `main`."""
+    data = json.dumps(drawn, separators=(",", ":"), default=lambda x: x.item())
+    # Found through its metadata, since importing plotly would take longer than the whole report.
+    plotly = metadata.distribution("plotly")
+    licence = plotly.read_text("licenses/LICENSE.txt") or plotly.read_text("LICENSE.txt") or "MIT licence"
+    page = Template(_asset("page.html")).substitute(
+        job=job,
+        title=escape(title),
+        summary=escape(summary),
+        warnings=section("warnings", "Warnings", [escape(text) for text in warnings]),
+        main=Template(_asset(main)).substitute(parts),
+        facts=facts,
         version=jaxfit.__version__,
         licence=escape(licence),
         style=_asset("page.css"),
         data=data.replace("<", "\\u003c"),  # so that no name can end the script element
-        scripts="\n".join(map(_asset, _SCRIPTS)),
+        scripts="\n".join(map(_asset, scripts)),
     )
     # Names that are not valid Unicode get a question mark.
     before, after = page.encode("utf-8", "replace").split(b"<script data-plotly></script>")
@@ -88,6 +116,10 @@ def _facts(result: Result, contents: PageContents, command: Sequence[str] | None
         facts["Fixed"] = (
             f"{result.fixed.name} (chains: {listed_chains(contents.fixed_chains)}), drawn in dark grey"
         )
+    return fact_list(facts, command)
+
+
+def fact_list(facts: dict[str, str], command: Sequence[str] | None) -> str:
     listed = "".join(f"<dt>{name}</dt><dd>{escape(text)}</dd>" for name, text in facts.items())
     if command:
         listed += f"<dt>Command</dt><dd><code>{escape(shlex.join(command))}</code></dd>"

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from jaxfit.jobs.pick import PickResult, Picks, Slice
+from jaxfit.jobs.pick_results import PickResult, Picks, Slice
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.output.report.page import fact_list, fill_page
 
@@ -19,7 +19,10 @@ MERGED_BINS = 2  # of the fitted histogram, for one bar
 
 def write_pick_page(result: PickResult, path: Path, command: Sequence[str] | None) -> None:
     tomograms, model = result.tomograms, str(result.details["model"])
-    count, false_count = sum(len(one.scores) for one in tomograms), sum(one.false_chances.sum() for one in tomograms)
+    count, false_count = (
+        sum(len(one.scores) for one in tomograms),
+        sum(one.false_chances.sum() for one in tomograms),
+    )
     where = tomograms[0].name if len(tomograms) == 1 else f"{len(tomograms)} tomograms"
     facts = {
         "Model": f"{model}, with symmetry {result.details['symmetry']}",
@@ -33,7 +36,9 @@ def write_pick_page(result: PickResult, path: Path, command: Sequence[str] | Non
         list(map(_histogram, tomograms)),
         job="pick",
         title=f"{model} in {where}",
-        summary=f"{count:,} picks, of which about {false_count:,.0f} are false." if count else "Nothing stands out from the background.",
+        summary=f"{count:,} picks, of which about {false_count:,.0f} are false."
+        if count
+        else "Nothing stands out from the background.",
         warnings=result.warnings,
         average=_sections(result.average) if count else "",
         template=_sections(result.template),
@@ -43,18 +48,19 @@ def write_pick_page(result: PickResult, path: Path, command: Sequence[str] | Non
 
 
 def _card(picks: Picks, *, by_count: bool) -> str:
-    details = picks.details
+    details, box = picks.details, " × ".join(map(str, picks.shape_xyz))
     cut_off = f"the cut-off of {picks.cut_off:.1f}" if math.isfinite(picks.cut_off) else "no cut-off"
     chosen = f"as asked for, with {cut_off}" if by_count else f"with {cut_off}"
     defocus = f"defocus {details['defocus_um']:g} µm" if details["defocus_um"] else "defocus not given"
     note = (
         f"{len(picks.scores):,} picks {chosen}; an estimated {picks.false_share:.1%} are false. "
-        f"Protein is {picks.contrast}. {' × '.join(map(str, picks.shape_xyz))} voxels of {picks.voxel_size:.4g} Å, "
+        f"Protein is {picks.contrast}. {box} voxels of {picks.voxel_size:.4g} Å, "
         f"{defocus}, {details['rotations']:,} rotations {details['angle_deg']:g}° apart."
     )
     return (
         f'<section class="card wide"><h2>{escape(picks.name)}</h2><p class="note">{note}</p>'
-        f'<div class="pictures">{"".join(map(_marked, picks.slices))}</div><div class="chart"></div></section>'
+        f'<div class="pictures">{"".join(map(_marked, picks.slices))}</div>'
+        '<div class="chart"></div></section>'
     )
 
 
