@@ -67,7 +67,9 @@ class Case:
             f"_rln{name}"
             for name in ("CoordinateX", "CoordinateY", "CoordinateZ", "AngleRot", "AngleTilt", "AnglePsi")
         ]
-        rows = np.array([list(row) for row in gemmi.cif.read(str(star))[-1].find(labels)], float)
+        rows = np.array([list(row) for row in gemmi.cif.read(str(star))[-1].find(labels)], float).reshape(
+            -1, 6
+        )
         rotations = Rotation.from_euler("ZYZ", rows[:, 3:], degrees=True).inv().as_matrix()
         return agreement(self.truth, rows[:, :3], rotations, TOLERANCE / self.voxel_size)
 
@@ -146,7 +148,7 @@ def plain_scores(
     tomogram: jaxfit.DensityMap, imaging: Imaging, particle: Particle, angle: float | None
 ) -> np.ndarray:
     """The score map by one FFT of the whole tomogram for each rotation: no tiles, and no estimates."""
-    plan = make_plan(tomogram, imaging, particle, angle, None)
+    plan = make_plan(tomogram, imaging, particle, angle, "dark")
     if plan.grid.voxel_size != tomogram.voxel_size:
         sys.exit("this particle is searched on a coarser grid than the tomogram's; bin the tomogram first")
     box, noise, shape = plan.tiling.box, plan.noise, tomogram.values_zyx.shape

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +27,7 @@ from jaxfit.maps.simulation import density_of
 from jaxfit.maps.tomogram import Imaging
 from jaxfit.models.body import Body, body_of_atoms
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.runtime import exchange
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.settings import require_positive
 
@@ -105,7 +107,7 @@ def pick(
     log.monitor.add_inputs("pick", options.angle_deg, symmetry)
     log.warn()
 
-    def picks_of(one: _Input) -> Picks:
+    def picks_of(one: _Input) -> tuple[Picks, list[str]]:
         with log.monitor.stage("read"):
             tomogram = read_tomogram(one.source, voxel_size=voxel_size)
             mask_zyx = None if one.mask is None else read_mask(one.mask, voxel_size=1.0).values_zyx > 0
@@ -114,10 +116,14 @@ def pick(
             tomogram, one.imaging, mask_zyx, particle, template, options, log.monitor
         )
         log.warn(warnings)
-        return replace(picks, name=one.name, details={"file": tomogram.name, **picks.details})
+        return replace(picks, name=one.name, details={"file": tomogram.name, **picks.details}), [
+            *tomogram.warnings,
+            *warnings,
+        ]
 
     with jax.enable_x64(False):
-        found = list(map(picks_of, inputs))
+        found, warnings = zip(*exchange.share_out(picks_of, inputs), strict=True)
+    log.warn(chain.from_iterable(warnings))  # those of the other processes
     counts = np.array([len(one.scores) for one in found])
     mean_zyx = np.tensordot(counts / max(counts.sum(), 1), [one.average.values_zyx for one in found], 1)
     average = replace(found[0].average, values_zyx=mean_zyx.astype(np.float32))

@@ -83,9 +83,9 @@ def _reserved(args: argparse.Namespace) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def monitored(args: argparse.Namespace, *, speaks: bool) -> Iterator[TerminalMonitor]:
+def monitored(args: argparse.Namespace, *, speaks: bool, saves: bool = False) -> Iterator[TerminalMonitor]:
     """A monitor whose state is saved if the block is cut short."""
-    monitor = TerminalMonitor(args.directory, speaks=speaks)
+    monitor = TerminalMonitor(args.directory, speaks=speaks, saves=saves)
     try:
         yield monitor
     except InputError:  # the same command would only be refused again

@@ -28,10 +28,11 @@ def run_pick(args: argparse.Namespace) -> None:
     )
     inputs = named_paths(args.tomograms, args.model, args.tilts, args.dose, args.mask)
     reserved = reserved_folder(args.directory, overwrite=args.overwrite, outputs=outputs, inputs=inputs)
-    with reserved if is_first else nullcontext(), monitored(args, speaks=is_first) as monitor:
+    watched = monitored(args, speaks=is_first, saves=len(args.tomograms) > 1)
+    with reserved if is_first else nullcontext(), watched as monitor:
         result = jaxfit.pick(args.tomograms, args.model, args.tilts, **options, _monitor=monitor)
         monitor.close_bar()
-        if not is_first:
+        if not is_first:  # it leaves the state, which the first still needs if it fails to write
             return
         write_result(
             result, args.directory, overwrite=args.overwrite, report=not args.no_report, _command=args.command

@@ -39,9 +39,10 @@ MERE_LOOPS = 0.8  # with this much supported, scattered ranges do not add up to 
 class TerminalMonitor(Monitor):
     """Progress bars and warnings on standard error; state saved in the output folder, if there is one."""
 
-    def __init__(self, output: Path | None = None, *, speaks: bool = True) -> None:
+    def __init__(self, output: Path | None = None, *, speaks: bool = True, saves: bool = False) -> None:
+        """The one that speaks always saves. `saves` is for another process that has work of its own."""
         super().__init__()
-        self.speaks = speaks
+        self.speaks, self._saves = speaks, speaks or saves
         self._bar: tqdm | None = None
         self._saved = None if output is None else SavedState(output)
         self._has_resumed = False
@@ -113,7 +114,7 @@ class TerminalMonitor(Monitor):
 
     def _save(self) -> bool:
         anything = bool(self._unsaved) or self._has_saved
-        if self._saved and self.speaks:
+        if self._saved and self._saves:
             try:
                 for work, state in self._unsaved.items():
                     self._saved.save(work, state)

@@ -1,11 +1,11 @@
 """Where the background's scores end and the particles' begin.
 
-The histogram of a tomogram's best peaks is fitted as two populations, by expectation maximisation. Each is a
-Gaussian in the logarithm of the score, cut off where the histogram starts.
+The histogram of a tomogram's best peaks is fitted as two populations, by expectation maximisation.
 
-- The *background* is noise, other molecules and membranes. It is centred at or below the *ceiling*, which is
-  the best score that noise alone would reach in this search.
-- The *particles* are centred above the ceiling. If they explain too little, there are none.
+- The *background* is noise, other molecules and membranes. It is a Gaussian, centred at or below the
+  *ceiling*, which is the best score that noise alone would reach in this search.
+- The *particles* are Student's t in the logarithm of the score, centred above the ceiling. If they explain
+  too little, there are none.
 """
 
 from typing import NamedTuple
@@ -13,8 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 DEPTH = 1.2  # below the ceiling, where the histogram starts: noise leaves some hundreds of peaks above that
+LEAST_BACKGROUND = 64  # peaks; in a small tomogram the histogram starts low enough to hold them
 CLEARANCE = 0.7  # above the ceiling, for the middle of the particles
 LEAST_SPREAD = 0.9  # of the particles' scores, since noise alone gives them about 1
+FREEDOM = 2  # of Student's t; its tails hold the particles that lie beside gold, or are damaged
 LEAST_GAIN = 6.0  # in log-likelihood, for a population with three parameters
 BINS, ROUNDS = 160, 60
 
@@ -38,12 +40,16 @@ def noise_ceiling(pose_count: float) -> float:
 
 def choose_cut_off(scores: np.ndarray, ceiling: float) -> CutOff:
     """The score above which a peak is more likely a particle than not."""
-    edges = np.geomspace(ceiling - DEPTH, 1.1 * scores.max(initial=ceiling + 3), BINS + 1)
-    counts, logs = np.histogram(scores, edges)[0], np.log(edges[1:] * edges[:-1]) / 2
+    noise = np.sort(scores[(scores > 1) & (scores < ceiling)])[-LEAST_BACKGROUND:]
+    edges = np.geomspace(noise.min(initial=ceiling - DEPTH), 1.1 * scores.max(initial=ceiling + 3), BINS + 1)
+    counts, heights = np.histogram(scores, edges)[0], np.sqrt(edges[1:] * edges[:-1])
     # Each population is one of a table of shapes, so a maximisation is a product and an argmax.
-    backgrounds = _shapes(logs, np.geomspace(ceiling / 3, ceiling, 48), np.geomspace(0.05, 0.2, 16))
+    squares = _squared_distances(heights, np.linspace(0, ceiling, 48), np.geomspace(0.3, 2, 24)[:, None])
+    backgrounds = _log_shares(np.log(heights) - squares / 2)  # a bin is as wide as it is high up
     middles = np.geomspace(ceiling + CLEARANCE, edges[-1], 96)
-    bumps = _shapes(logs, middles, np.maximum(np.geomspace(0.03, 0.5, 24)[:, None], LEAST_SPREAD / middles))
+    widths = np.maximum(np.geomspace(0.03, 0.5, 24)[:, None], LEAST_SPREAD / middles)
+    squares = _squared_distances(np.log(heights), np.log(middles), widths)
+    bumps = _log_shares(-(FREEDOM + 1) / 2 * np.log1p(squares / FREEDOM))
 
     def fitted(shapes: np.ndarray, own_counts: np.ndarray) -> np.ndarray:
         return own_counts.sum() * np.exp(shapes[np.argmax(shapes @ own_counts)]) + 1e-300
@@ -68,9 +74,11 @@ def choose_cut_off(scores: np.ndarray, ceiling: float) -> CutOff:
     return CutOff(float(edges[:-1][are_particles].min(initial=np.inf)), edges, background, particles)
 
 
-def _shapes(logs: np.ndarray, middles: np.ndarray, widths: np.ndarray) -> np.ndarray:
-    """For each middle and each width, the logarithm of every bin's share; (shapes, bins)."""
-    widths = widths.reshape(len(widths), -1, 1)
-    exponents = (-(((logs - np.log(middles)[:, None]) / widths) ** 2) / 2).reshape(-1, len(logs))
-    exponents -= exponents.max(1, keepdims=True)
+def _squared_distances(bins: np.ndarray, middles: np.ndarray, widths: np.ndarray) -> np.ndarray:
+    """Of each bin from each middle, in each of the widths (n, middles); of shape (n × middles, bins)."""
+    return (((bins - middles[:, None]) / widths[..., None]) ** 2).reshape(-1, len(bins))
+
+
+def _log_shares(exponents: np.ndarray) -> np.ndarray:
+    exponents = exponents - exponents.max(1, keepdims=True)
     return exponents - np.log(np.exp(exponents).sum(1, keepdims=True))

@@ -36,6 +36,33 @@ class Options(NamedTuple):
     particles: int | None
 
 
+class _Found(NamedTuple):
+    """A search with one contrast."""
+
+    plan: Plan
+    peaks: Peaks
+    apart: np.ndarray  # the peaks that no better one is too close to, best first
+    voxel_count: int
+    ceiling: float  # of the noise's scores
+
+    def leads(self) -> dict[str, np.ndarray]:
+        """For each hand, its scores on the grid where they are above the noise and clearly the better."""
+        given, mirrored = self.peaks.grid_scores[self.apart].max(1), self.peaks.mirrored_scores[self.apart]
+        return {
+            "given": given[given > np.maximum(mirrored + CLEAR_LEAD, self.ceiling)],
+            "mirrored": mirrored[mirrored > np.maximum(given + CLEAR_LEAD, self.ceiling)],
+        }
+
+    def favours(self, hand: str, other: str) -> bool:
+        leads = self.leads()
+        return len(leads[hand]) >= 3 + 2 * len(leads[other])  # three, so that no stray peak decides
+
+    def evidence(self) -> float:
+        """For particles of either hand. Where it is under 1, the guess of the contrast is as good as any."""
+        scores = np.concatenate([self.peaks.scores[self.apart], self.leads()["mirrored"]])
+        return max(float((np.maximum(scores - self.ceiling, 0) ** 2).sum()), 1)
+
+
 def pick_tomogram(
     tomogram: DensityMap,
     imaging: Imaging,
@@ -48,18 +75,18 @@ def pick_tomogram(
     """The picks, and warnings about them. Nothing that is returned holds on to the tomogram."""
     with monitor.stage("noise"):
         plan = make_plan(tomogram, imaging, particle, options.angle_deg, options.contrast)
-    peaks, voxel_count = find_peaks(plan, particle, mask_zyx, monitor)
+    found = _search(plan, particle, mask_zyx, monitor)
+    # The plan's contrast is a guess. With the wrong one, the particle would fit no better than its mirror.
+    if options.contrast is None and not found.favours("given", "mirrored"):
+        other = plan._replace(contrast="bright" if plan.contrast == "dark" else "dark")
+        found = max(found, _search(other, particle, mask_zyx, monitor), key=_Found.evidence)
     with monitor.stage("picks"):
-        body, grid = particle.body, plan.grid
-        separation = max(SEPARATION * np.sqrt(body.moments.min()), LEAST_SEPARATION_VOXELS * grid.voxel_size)
-        peaks_xyz, order = plan.tomogram.to_xyz(peaks.positions_zyx), np.argsort(-peaks.scores, kind="stable")
-        apart = order[keep_many_apart(peaks_xyz[order], separation)]
-        ceiling = noise_ceiling(voxel_count * _distinct_rotations(plan, particle))
+        (plan, peaks, apart, voxel_count, ceiling), body, grid = found, particle.body, plan.grid
         populations = choose_cut_off(peaks.scores[apart], ceiling)
         chosen = apart[: options.particles or np.count_nonzero(peaks.scores[apart] >= populations.score)]
-        centres_xyz = peaks_xyz[chosen]
+        centres_xyz = plan.tomogram.to_xyz(peaks.positions_zyx[chosen])
         rotations = made_orthogonal(peaks.rotations[chosen].astype(float)) @ body.input_axes.T
-        hands = _hands(peaks, apart, ceiling)
+        hands = {hand: len(scores) for hand, scores in found.leads().items()}
         is_scored = np.isfinite(peaks.grid_scores)
         flat_voxels = np.ravel_multi_index(tuple(peaks.grid_voxels_zyx[is_scored].T), grid.values_zyx.shape)
         scored_voxels, firsts = np.unique(flat_voxels, return_index=True)
@@ -83,28 +110,27 @@ def pick_tomogram(
             slices=_slices(plan, centres_xyz, particle.radius),
             average=_average(plan, rotations, centres_xyz, template),
         )
-    return picks, _warnings(plan, particle, hands)
+    return picks, _warnings(found, particle, hands)
 
 
-def _distinct_rotations(plan: Plan, particle: Particle) -> float:
-    """The rotations that differ by a voxel at the rim. Refinement reaches them all, whatever the step."""
+def _search(plan: Plan, particle: Particle, mask_zyx: np.ndarray | None, monitor: Monitor) -> _Found:
+    peaks, voxel_count = find_peaks(plan, particle, mask_zyx, monitor)
+    least = LEAST_SEPARATION_VOXELS * plan.grid.voxel_size
+    separation = max(SEPARATION * np.sqrt(particle.body.moments.min()), least) / plan.tomogram.voxel_size
+    order = np.argsort(-peaks.scores, kind="stable")
+    # Whatever the step, refinement reaches all rotations. Those count that differ by a voxel at the rim.
     step_deg = math.degrees(plan.tomogram.voxel_size / particle.radius)
-    return len(plan.rotations) * (plan.angle_deg / step_deg) ** 3
+    ceiling = noise_ceiling(voxel_count * len(plan.rotations) * (plan.angle_deg / step_deg) ** 3)
+    return _Found(
+        plan, peaks, order[keep_many_apart(peaks.positions_zyx[order], separation)], voxel_count, ceiling
+    )
 
 
-def _hands(peaks: Peaks, apart: np.ndarray, ceiling: float) -> dict[str, int]:
-    """At how many of the peaks above the noise each hand fits clearly better than the other."""
-    given, mirrored = peaks.grid_scores[apart].max(1), peaks.mirrored_scores[apart]
-    return {
-        "given": int(np.count_nonzero(given > np.maximum(mirrored + CLEAR_LEAD, ceiling))),
-        "mirrored": int(np.count_nonzero(mirrored > np.maximum(given + CLEAR_LEAD, ceiling))),
-    }
-
-
-def _warnings(plan: Plan, particle: Particle, hands: dict[str, int]) -> list[str]:
+def _warnings(found: _Found, particle: Particle, hands: dict[str, int]) -> list[str]:
+    plan = found.plan
     name, (beam, tilt_axis, _) = plan.tomogram.name, plan.noise.imaging.axes
     warnings = []
-    if hands["mirrored"] >= 3 + 2 * hands["given"]:  # three, so that no stray peak decides
+    if found.favours("mirrored", "given"):
         warnings.append(
             f"the mirror image of {particle.name} fits {name} clearly better (at {hands['mirrored']} peaks, "
             f"against {hands['given']}); the tomogram probably has the wrong hand, so flip it along "
@@ -156,13 +182,18 @@ def _average(plan: Plan, rotations: np.ndarray, centres_xyz: np.ndarray, like: D
     offsets_xyz = like.to_xyz(np.indices(like.values_zyx.shape).reshape(3, -1).T).T.astype(np.float32)
     drawn = np.linspace(0, len(rotations) - 1, min(len(rotations), MOST_AVERAGED), dtype=int)
 
-    def turned_back(pick: int) -> np.ndarray:
-        points_xyz = (rotations[pick] @ offsets_xyz + centres_xyz[pick, :, None]).astype(np.float32)
-        values = values_at(plan.tomogram, points_xyz.T, outside=np.nan)
-        return np.nan_to_num((values - np.nanmean(values)) / max(np.nanstd(values), 1e-30))
+    def total_of(some: slice) -> np.ndarray:
+        turns, shifts_xyz = (
+            one[drawn[some]].astype(np.float32) for one in (rotations, centres_xyz[..., None])
+        )
+        values = values_at(plan.tomogram, (turns @ offsets_xyz + shifts_xyz).mT, outside=np.nan)
+        values = np.nan_to_num(values - np.nanmean(values, axis=1, keepdims=True))
+        return (values / np.maximum(values.std(1, keepdims=True), 1e-30)).sum(0)
 
     with cores.one_blas_thread():
-        total = sum(cores.each(turned_back, drawn.tolist()), np.zeros(like.values_zyx.size, np.float32))
+        total = sum(
+            cores.for_slabs(total_of, len(drawn), offsets_xyz.shape[1]), np.zeros(offsets_xyz.shape[1])
+        )
     values_zyx = plan.sign * total.reshape(like.values_zyx.shape) / max(len(drawn), 1)
     return replace(like, values_zyx=values_zyx, name="average")
 
@@ -181,11 +212,12 @@ def _slices(plan: Plan, centres_xyz: np.ndarray, radius: float) -> list[Slice]:
     def at_depth(middle: int) -> Slice:
         reach = math.ceil(radius / 2)
         slab = values[max(middle - reach, 0) : middle + reach + 1].mean(0, keepdims=True)
-        (picture,) = ops.resample(slab, shape, step, (0, 0, 0), radius / 10, xp=np)
+        (picture,) = ops.resample(slab, shape, step, (0, 0, 0), radius / 6, xp=np)
         low, high = np.quantile(picture, [0.002, 0.998])
         pixels = np.interp(picture, [low, high], [0, 255]).astype(np.uint8)
         marks = in_plane[abs(depths - middle) <= reach, ::-1] / step
         depth = tomogram.voxel_size * middle
         return Slice(f"{_AXIS_NAMES[beam]} = {depth:,.0f} Å", pixels, marks, radius / step)
 
-    return [at_depth(middle) for middle in np.unique(np.rint(middles).astype(int)).tolist()]
+    with cores.one_blas_thread():
+        return cores.each(at_depth, np.unique(np.rint(middles).astype(int)).tolist())

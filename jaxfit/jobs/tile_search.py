@@ -134,20 +134,13 @@ class Region(NamedTuple):
     """The voxels of the search grid on which a particle may be centred."""
 
     plan: Plan
-    margin: float  # Å from the tomogram's faces; nearer, too much of a particle is cut off
     mask_zyx: np.ndarray | None  # it fills the tomogram's box, at any binning
 
     def fill(self, corner_zyx: np.ndarray, allowed_zyx: np.ndarray) -> None:
         """For the core at that corner."""
-        shape_zyx, shrinking = self.plan.tomogram.values_zyx.shape, self.plan.tiling.shrinking
-        margin = self.margin / self.plan.tomogram.voxel_size
-        along = [
-            (first + np.arange(side)) / shrinking
-            for first, side in zip(corner_zyx, allowed_zyx.shape, strict=True)
-        ]
-        z, y, x = (
-            (margin <= at) & (at <= size - 1 - margin) for at, size in zip(along, shape_zyx, strict=True)
-        )
+        shape_zyx, margin = self.plan.grid.values_zyx.shape, self.plan.tiling.margin
+        along = list(map(np.arange, corner_zyx, corner_zyx + allowed_zyx.shape))
+        z, y, x = (at < size - margin for at, size in zip(along, shape_zyx, strict=True))
         np.logical_and(z[:, None, None], y[:, None] & x, out=allowed_zyx)
         if self.mask_zyx is not None:
             sizes = zip(along, shape_zyx, self.mask_zyx.shape, strict=True)
@@ -164,7 +157,7 @@ def find_peaks(
 ) -> tuple[Peaks, int]:
     """The peaks of all tiles, and the number of voxels that were searched. A saved search goes on."""
     tiling, values_zyx = plan.tiling, plan.tomogram.values_zyx
-    region = Region(plan, particle.body.gyration_radius, mask_zyx)
+    region = Region(plan, mask_zyx)
     corners_zyx = tiling.corners_zyx(values_zyx.shape).astype(np.int32)
     voxel_counts = np.array([region.count(corner) for corner in corners_zyx])
     if not len(corners_zyx := corners_zyx[voxel_counts > 0]):

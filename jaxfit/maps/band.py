@@ -80,7 +80,7 @@ def template_terms(band: Band, rotation: jax.Array) -> jax.Array:
     def read(transform: PackedVolume, index_zyx: jax.Array) -> jax.Array:
         return computed_once(sample(transform, computed_once(index_zyx)))  # three times as fast on a CPU
 
-    terms = band.gains * rotate_packed(
+    terms = jnp.asarray(band.gains) * rotate_packed(
         band.transform, rotation, OVERSAMPLING * jnp.asarray(band.steps_zyx), sampler=read
     )
     return terms * jax.lax.rsqrt(score_of(terms, terms))

@@ -22,7 +22,7 @@ from jaxfit.ops.density_map import DensityMap
 
 SPHERICAL_ABERRATION, AMPLITUDE_CONTRAST = 2.7e7, 0.08  # Å, and a share; alike in all cryo-microscopes
 USUAL_DEFOCUS_UM = 3.0  # if none is given, the CTF rises as it would at this one, and then stays level
-MOST_BLOCKS = 512  # they give the power at each frequency to a few per cent
+MOST_BLOCKS = 256  # they give the power at each frequency to a few per cent
 QUIET_SHARE = 0.8  # of the blocks; the others may hold gold, carbon or ice
 WEAKEST_POWER = 1e-6  # of the strongest; below it there is only rounding, which must not be amplified
 LOW_PASS_FROM = 0.15  # cycles per voxel; beyond it only a filter makes the power fall, and not the specimen
@@ -160,7 +160,7 @@ def measure_noise(tomogram: DensityMap, imaging: Imaging, side: int, blob_voxels
     whitened[..., 1:-1] *= 2  # x holds half the spectrum
     shells = np.rint(np.linalg.norm(frequencies_zyx, axis=0) * side).astype(int).ravel()
     variances = np.bincount(shells, whitened.ravel())[: side // 2 + 1] / side**3
-    skewness = cubes.mean() / squares.mean() ** 1.5
+    skewness = np.mean(cubes[is_filled] / squares[is_filled] ** 1.5)
     low_pass = _low_pass(by_term.ravel(), weights, shells, side)
     return Noise(imaging, power.astype(np.float32), low_pass, variances, wedge_power, float(skewness))
 
@@ -181,7 +181,7 @@ def _block_powers(tomogram: DensityMap, side: int, blob_voxels: float) -> list[n
     hann = np.sin(np.pi * (np.arange(side) + 0.5) / side) ** 2 * np.sqrt(8 / 3)  # its mean square is 1
     window = (hann[:, None, None] * hann[:, None] * hann).astype(np.float32)
     exponent = 2 * (np.pi * blob_voxels) ** 2 * (frequency_grid(np, window.shape) ** 2).sum(0)
-    blob = (exponent * np.exp(-exponent)).astype(np.float32)  # the Laplacian of a Gaussian
+    blob = np.exp(-exponent).astype(np.float32)
 
     def of_row(first_zy: np.ndarray) -> tuple[np.ndarray, ...]:
         z, y = first_zy

@@ -7,11 +7,13 @@ The rounds of a search, which are alike, thus take one collective each. Bytes al
 """
 
 import os
+import pickle
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -23,6 +25,10 @@ from jaxfit.ops.arrays import pad_to, round_up
 SMALLEST_FRAME_BYTES = 4096  # all small exchanges share one program; at this size only latency counts
 FRAME_SIZES_PER_OCTAVE = 4  # so padding adds a quarter at most
 _HEADER = np.dtype([("present", "<u8"), ("work", "<u8"), ("layout", "<u8"), ("length", "<u8")])
+_is_alone = ContextVar("is_alone", default=False)
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 def gather(tree: Any) -> Any:
@@ -32,7 +38,7 @@ def gather(tree: Any) -> Any:
 
 def gather_if_all_have(tree: Any | None, *, work: str) -> Any | None:
     """`gather`, but None in all processes if `tree` is None in any. All must describe the same `work`."""
-    if jax.process_count() == 1:
+    if jax.process_count() == 1 or _is_alone.get():
         return jax.tree.map(lambda leaf: np.asarray(leaf)[None], tree)
     leaves, structure = jax.tree.flatten(jax.tree.map(np.asarray, tree))
     layout = repr([(leaf.dtype.str, leaf.shape) for leaf in leaves])
@@ -47,6 +53,31 @@ def gather_if_all_have(tree: Any | None, *, work: str) -> Any | None:
         for part, leaf in zip(parts, leaves, strict=False)  # the last part is the padding
     ]
     return jax.tree.unflatten(structure, stacked)
+
+
+def share_out(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`map`, for items that each are a job for the devices. All processes get all the results.
+
+    Each process does an equal number of items alone, on its own devices. All then do the rest together.
+    """
+    count = jax.process_count()
+    dealt = len(items) - len(items) % count if count > 1 else 0
+    results: list[Any] = [None] * dealt
+    if dealt:
+        token = _is_alone.set(True)
+        try:
+            own = pickle.dumps(list(map(function, items[jax.process_index() : dealt : count])))
+        finally:
+            _is_alone.reset(token)
+        longest = int(gather(np.array(len(own))).max())
+        for number, message in enumerate(gather(pad_to(np.frombuffer(own, np.uint8), longest))):
+            results[number::count] = pickle.loads(message)
+    return results + list(map(function, items[dealt:]))
+
+
+def working_devices() -> list[jax.Device]:
+    """Those that share the present work."""
+    return jax.local_devices() if _is_alone.get() else jax.devices()
 
 
 def bytes_sent() -> int:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxfit.errors import InputError, is_out_of_memory
 from jaxfit.runtime import threads
 from jaxfit.runtime.devices import compiler_options, replicate
-from jaxfit.runtime.exchange import gather_if_all_have
+from jaxfit.runtime.exchange import gather_if_all_have, working_devices
 from jaxfit.runtime.programs import jit_and_keep
 
 _AXIS = "devices"
@@ -57,8 +57,8 @@ def stream(
     """
     count = len(jax.tree.leaves(items)[0])
     run, shared = _pmapped(kernel, tuple(sorted(options.items()))), replicate(shared, from_bytes=SMALL_BYTES)
-    own = np.sort([device.process_index for device in jax.devices()]) == jax.process_index()
-    if own.sum() * jax.process_count() != len(own):
+    owners = np.sort([device.process_index for device in working_devices()])
+    if (own := owners == jax.process_index()).sum() * len(set(owners)) != len(own):
         raise InputError("the processes have different numbers of devices; give each the same number")
 
     def launch(first: int) -> Round:

@@ -20,7 +20,8 @@ MOST_SEARCH_RADIUS = 12  # voxels; finer detail is left to the refinement
 SHRINKINGS = (1.0, 0.75, 0.5)  # of the search grid's shape against the tomogram's
 MOST_RADIUS = MOST_SEARCH_RADIUS / SHRINKINGS[-1]  # voxels; a finer tomogram is binned first
 WHOLE = 3  # a multiple of this many search voxels is a whole number of the tomogram's, at every shrinking
-SIDES = (48, 72, 96, 120, 144, 162)  # of a tile. They suit an FFT, and the largest stays in a GPU's cache.
+MARGIN_RADII = 0.6  # nearer to a face, so much of a particle is cut off that its mirror image would count
+SIDES = (48, 60, 72, 96, 108, 120, 144)  # of a tile. They suit an FFT, and are few, since each is compiled.
 
 
 class Tiling(NamedTuple):
@@ -29,6 +30,7 @@ class Tiling(NamedTuple):
     shrinking: float
     box: int  # round a particle
     halo: int
+    margin: int  # at the faces of the tomogram, where no particle is centred
     shape_zyx: tuple[int, ...]  # of a tile
 
     @property
@@ -49,8 +51,8 @@ class Tiling(NamedTuple):
 
     def corners_zyx(self, tomogram_shape_zyx: tuple[int, ...]) -> np.ndarray:
         """The first voxel (tiles, 3) of each core."""
-        counts = -(-self.grid_shape_zyx(tomogram_shape_zyx) // self.core_zyx)
-        return np.indices(counts).reshape(3, -1).T * self.core_zyx
+        counts = -(-(self.grid_shape_zyx(tomogram_shape_zyx) - 2 * self.margin) // self.core_zyx)
+        return self.margin + np.indices(counts).reshape(3, -1).T * self.core_zyx
 
     def cut(self, values_zyx: np.ndarray, corner_zyx: np.ndarray, tile_zyx: np.ndarray) -> None:
         """Fill a tile, at the tomogram's own voxels. Beyond its faces the tomogram counts as mirrored."""
@@ -71,13 +73,20 @@ def make_tiling(tomogram_shape_zyx: tuple[int, ...], radius_voxels: float) -> Ti
     """The tiles with the fewest voxels in all, for a particle of that radius in the tomogram's voxels."""
     shrinking = next((one for one in SHRINKINGS if one * radius_voxels <= MOST_SEARCH_RADIUS), SHRINKINGS[-1])
     box = fft_size(math.ceil(2 * (shrinking * radius_voxels + TAIL_VOXELS)))
-    halo = WHOLE * math.ceil((box / 2 + TAIL_VOXELS) / WHOLE)
-    sides = [side for side in SIDES if side > 2 * halo]
-    shape_zyx = tuple(
-        min(sides, key=lambda side: side * math.ceil(size * shrinking / (side - 2 * halo)))
-        for size in tomogram_shape_zyx
+    halo, margin = (
+        WHOLE * math.ceil(box / 2 / WHOLE),
+        WHOLE * round(MARGIN_RADII * shrinking * radius_voxels / WHOLE),
     )
-    return Tiling(shrinking, box, halo, shape_zyx)
+    margin = min(margin, int(shrinking * min(tomogram_shape_zyx) - 1) // (2 * WHOLE) * WHOLE)
+
+    def best_side(size: int) -> int:
+        searched = math.ceil(size * shrinking) - 2 * margin
+        return min(
+            (side for side in SIDES if side > 2 * halo),
+            key=lambda side: side * math.ceil(searched / (side - 2 * halo)),
+        )
+
+    return Tiling(shrinking, box, halo, margin, tuple(map(best_side, tomogram_shape_zyx)))
 
 
 @dataclass(frozen=True)

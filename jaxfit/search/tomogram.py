@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxfit.maps.band import Band, as_kernel, ball, leftover, patch_terms, score_of, shifted, template_terms
 from jaxfit.ops.arrays import EitherArray, XpArray, round_down_to_power_of_two
-from jaxfit.ops.correlation import sums_by_fft
+from jaxfit.ops.filters import transform_axes
 from jaxfit.ops.sampling import box_offsets
 from jaxfit.ops.so3 import uniform_rotations
 from jaxfit.ops.spectra import frequencies
@@ -188,10 +188,17 @@ def whiten(matching: Matching, tile_zyx: jax.Array, tiling: Tiling) -> tuple[jax
 
 
 def _correlated(terms: jax.Array, kernel_zyx: jax.Array, tiling: Tiling) -> jax.Array:
-    """With the kernel's middle on each voxel of the core. `terms` are the tile's `rfftn`."""
-    first = tiling.halo - tiling.box // 2
-    sums = sums_by_fft(terms[None], kernel_zyx, 0, shape_zyx=[first + side for side in tiling.core_zyx])
-    return sums[first:, first:, first:]
+    """With the kernel's middle on each voxel of the core. `terms` are the tile's `rfftn`.
+
+    The kernel is transformed by matrix products, which unlike an FFT need not read its padding.
+    """
+    offsets = np.arange(tiling.box) - tiling.box // 2
+    waves = [
+        jnp.asarray(np.exp(2j * np.pi * np.outer(np.arange(count), offsets) / side), terms.dtype)
+        for count, side in zip(terms.shape, tiling.shape_zyx, strict=True)
+    ]
+    sums = jnp.fft.irfftn(terms * transform_axes(kernel_zyx.astype(terms.dtype), waves), tiling.shape_zyx)
+    return sums[(slice(tiling.halo, -tiling.halo),) * 3]
 
 
 def _estimates(matching: Matching, whitened_zyx: jax.Array, tiling: Tiling) -> jax.Array:

@@ -36,7 +36,7 @@ def write_pick_page(result: PickResult, path: Path, command: Sequence[str] | Non
         list(map(_histogram, tomograms)),
         job="pick",
         title=f"{model} in {where}",
-        summary=f"{count:,} picks, of which about {false_count:,.0f} are false."
+        summary=f"{count:,} picks, of which an estimated {false_count / count:.1%} are false."
         if count
         else "Nothing stands out from the background.",
         warnings=result.warnings,
