@@ -21,7 +21,7 @@ from jaxfit.io.maps import read_mask, read_tomogram, without_contrast_warning
 from jaxfit.io.streams import bare_name
 from jaxfit.io.tilts import DoseSource, TiltSource, are_numbers, read_doses, read_tilts
 from jaxfit.jobs.pick import Options, pick_tomogram, template_density
-from jaxfit.jobs.pick_results import PickResult, Picks
+from jaxfit.jobs.pick_results import PARTS_OF_PICKS, PickResult, Picks
 from jaxfit.jobs.tile_search import Particle, binning_for
 from jaxfit.maps.simulation import density_of
 from jaxfit.maps.tomogram import Imaging
@@ -122,7 +122,7 @@ def pick(
         ]
 
     with jax.enable_x64(False):
-        found, warnings = zip(*exchange.share_out(picks_of, inputs), strict=True)
+        found, warnings = zip(*exchange.share_out(picks_of, inputs, PARTS_OF_PICKS), strict=True)
     log.warn(chain.from_iterable(warnings))  # those of the other processes
     counts = np.array([len(one.scores) for one in found])
     mean_zyx = np.tensordot(counts / max(counts.sum(), 1), [one.average.values_zyx for one in found], 1)
@@ -198,7 +198,7 @@ def _is_number(value: object) -> bool:
 def _checked_inputs(
     sources: list[Any], imagings: list[Imaging], masks: list[Any], voxel_size: float | None
 ) -> list[_Input]:
-    """Only headers are read, so that a bad tomogram is refused before the first is searched."""
+    """Of the tomograms only the headers are read, so that a bad one is refused before any is searched."""
     for source in (*sources, *filter(None, masks)):
         if not isinstance(source, str | os.PathLike | DensityMap):
             kind = type(source).__name__
@@ -208,12 +208,14 @@ def _checked_inputs(
     headers = [read_tomogram(source, voxel_size=voxel_size, empty=True) for source in sources]
     for header, mask in zip(headers, masks, strict=True):
         if mask is not None:
-            _require_same_box(read_tomogram(mask, voxel_size=1.0, empty=True), header)
+            _check_mask(read_mask(mask, voxel_size=1.0), header)
     return list(map(_Input, sources, headers, _names(sources), imagings, masks))
 
 
-def _require_same_box(mask: DensityMap, tomogram: DensityMap) -> None:
-    """By shape alone, since programs that make masks seldom keep the header."""
+def _check_mask(mask: DensityMap, tomogram: DensityMap) -> None:
+    """Its box is judged by its shape alone, since programs that make masks seldom keep the header."""
+    if not mask.values_zyx.any():
+        raise InputError(f"the mask {mask.name} is nowhere above zero; give one that marks where to pick")
     own_zyx, shape_zyx = np.array(mask.values_zyx.shape), np.array(tomogram.values_zyx.shape)
     binning = shape_zyx.max() / own_zyx.max()
     if abs(own_zyx * binning - shape_zyx).max() > (0 if binning == 1 else MASK_MISFIT * max(binning, 1)):

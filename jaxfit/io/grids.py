@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +32,16 @@ class FileGrid:
     origin_xyz: np.ndarray
     placed_by: str
     warnings: tuple[str, ...] = ()
+
+
+class SparseMap(NamedTuple):
+    """A map that is zero but at some voxels. Its first three fields are as in `DensityMap`."""
+
+    shape_zyx: tuple[int, ...]
+    voxel_size: float
+    origin_xyz: tuple[float, float, float]
+    flat_voxels: np.ndarray  # in rising order
+    values: np.ndarray
 
 
 def check_shape(shape_xyz: tuple[int, ...], name: str) -> None:

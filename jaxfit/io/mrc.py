@@ -27,7 +27,7 @@ from mrcfile.utils import dtype_from_mode, machine_stamp_from_byte_order
 
 from jaxfit.errors import InputError
 from jaxfit.io import streams
-from jaxfit.io.grids import FileGrid, check_memory, check_shape
+from jaxfit.io.grids import FileGrid, SparseMap, check_memory, check_shape
 from jaxfit.io.streams import CHUNK_BYTES, read_into
 from jaxfit.io.writing import write_atomically
 from jaxfit.ops.density_map import DensityMap
@@ -395,26 +395,21 @@ def write_mrc(density: DensityMap, path: str | PathLike[str]) -> None:
             mrc.add_label("Interpolated at whole multiples of the voxel size")
 
 
-def write_sparse_mrc(grid: DensityMap, flat_voxels: np.ndarray, values: np.ndarray, path: Path) -> None:
-    """A map of half floats on that grid, zero but at some voxels, which are in rising order.
-
-    It is written plane by plane, and so is never in memory. Its origin is in ORIGIN alone.
-    """
-    shape_zyx, plane_voxels = grid.values_zyx.shape, grid.values_zyx[0].size
-    mean, mean_square = (np.sum(values**power, dtype=float) / grid.values_zyx.size for power in (1, 2))
+def write_sparse_mrc(sparse: SparseMap, path: Path) -> None:
+    """In half floats and plane by plane, so that it is never in memory. Its origin is in ORIGIN alone."""
+    shape_zyx, voxel_size, origin_xyz, flat_voxels, values = sparse
+    plane_voxels, halves = math.prod(shape_zyx[1:]), values.astype(np.float16)
+    mean, mean_square = (np.sum(halves.astype(float) ** power) / math.prod(shape_zyx) for power in (1, 2))
     with mrcfile.new_mmap(path, shape_zyx, mrc_mode=12) as mrc:
-        mrc.voxel_size, mrc.header.origin, mrc.header.label[0] = grid.voxel_size, grid.origin_xyz, _LABEL
-        mrc.header.dmin, mrc.header.dmax = (
-            values.astype(np.float16).min(initial=0),
-            values.astype(np.float16).max(initial=0),
-        )
+        mrc.voxel_size, mrc.header.origin, mrc.header.label[0] = voxel_size, origin_xyz, _LABEL
+        mrc.header.dmin, mrc.header.dmax = halves.min(initial=0), halves.max(initial=0)
         mrc.header.dmean, mrc.header.rms = mean, np.sqrt(mean_square - mean**2)
     starts = np.searchsorted(flat_voxels, plane_voxels * np.arange(shape_zyx[0] + 1))
     with path.open("r+b") as file:  # through the mapping, a full disk would kill the process
         file.seek(_HEADER_BYTES)
         for own in map(slice, starts, starts[1:]):
             plane = np.zeros(plane_voxels, np.float16)
-            plane[flat_voxels[own] % plane_voxels] = values[own]
+            plane[flat_voxels[own] % plane_voxels] = halves[own]
             file.write(plane.data)
 
 

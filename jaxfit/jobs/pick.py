@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxfit import cores, ops
+from jaxfit.io.grids import SparseMap
 from jaxfit.jobs.cut_off import choose_cut_off, noise_ceiling
 from jaxfit.jobs.pick_results import Picks, Slice
 from jaxfit.jobs.tile_search import Particle, Plan, find_peaks, make_plan
@@ -22,7 +23,7 @@ from jaxfit.search.tomogram import Peaks
 # Picks are this many of the particle's least standard deviation apart. Hollow spheres touch at 3.5.
 SEPARATION = 3.1
 LEAST_SEPARATION_VOXELS = 3
-CLEAR_LEAD = 2.0  # of one hand's score over the other's, which noise seldom gives
+CLEAR_RATIO, CLEAR_LEAD = 1.1, 1.0  # of one hand's score over the other's; together, noise seldom gives them
 MOST_AVERAGED = 256  # picks of one tomogram
 SLICES, SLICE_PIXELS = 3, 640
 _AXIS_NAMES = "zyx"
@@ -44,23 +45,19 @@ class _Found(NamedTuple):
     apart: np.ndarray  # the peaks that no better one is too close to, best first
     voxel_count: int
     ceiling: float  # of the noise's scores
+    hands: np.ndarray  # (2, places): the scores of the particle and of its mirror image, where both are known
 
-    def leads(self) -> dict[str, np.ndarray]:
-        """For each hand, its scores on the grid where they are above the noise and clearly the better."""
-        given, mirrored = self.peaks.grid_scores[self.apart].max(1), self.peaks.mirrored_scores[self.apart]
-        return {
-            "given": given[given > np.maximum(mirrored + CLEAR_LEAD, self.ceiling)],
-            "mirrored": mirrored[mirrored > np.maximum(given + CLEAR_LEAD, self.ceiling)],
-        }
+    def wins(self) -> dict[str, int]:
+        """For each hand, at how many places it is above the noise and clearly the better."""
+        is_clear = self.hands > np.maximum(CLEAR_RATIO * self.hands[::-1] + CLEAR_LEAD, self.ceiling)
+        return dict(zip(("given", "mirrored"), is_clear.sum(1).tolist(), strict=True))
 
     def favours(self, hand: str, other: str) -> bool:
-        leads = self.leads()
-        return len(leads[hand]) >= 3 + 2 * len(leads[other])  # three, so that no stray peak decides
+        return self.wins()[hand] >= 3 + 2 * self.wins()[other]  # three, so that no stray peak decides
 
     def evidence(self) -> float:
-        """For particles of either hand. Where it is under 1, the guess of the contrast is as good as any."""
-        scores = np.concatenate([self.peaks.scores[self.apart], self.leads()["mirrored"]])
-        return max(float((np.maximum(scores - self.ceiling, 0) ** 2).sum()), 1)
+        """For particles of either hand. Under 1, the guess of the contrast is as good as any."""
+        return max(float((np.maximum(self.hands.max(0) - self.ceiling, 0) ** 2).sum()), 1)
 
 
 def pick_tomogram(
@@ -81,15 +78,11 @@ def pick_tomogram(
         other = plan._replace(contrast="bright" if plan.contrast == "dark" else "dark")
         found = max(found, _search(other, particle, mask_zyx, monitor), key=_Found.evidence)
     with monitor.stage("picks"):
-        (plan, peaks, apart, voxel_count, ceiling), body, grid = found, particle.body, plan.grid
+        (plan, peaks, apart, voxel_count, ceiling, _), body = found, particle.body
         populations = choose_cut_off(peaks.scores[apart], ceiling)
         chosen = apart[: options.particles or np.count_nonzero(peaks.scores[apart] >= populations.score)]
         centres_xyz = plan.tomogram.to_xyz(peaks.positions_zyx[chosen])
         rotations = made_orthogonal(peaks.rotations[chosen].astype(float)) @ body.input_axes.T
-        hands = {hand: len(scores) for hand, scores in found.leads().items()}
-        is_scored = np.isfinite(peaks.grid_scores)
-        flat_voxels = np.ravel_multi_index(tuple(peaks.grid_voxels_zyx[is_scored].T), grid.values_zyx.shape)
-        scored_voxels, firsts = np.unique(flat_voxels, return_index=True)
         picks = Picks(
             name=tomogram.name,
             positions_xyz=tomogram.to_index_zyx(centres_xyz)[:, ::-1],
@@ -99,35 +92,53 @@ def pick_tomogram(
             cut_off=populations.score,
             contrast=plan.contrast,
             details=_details(plan)
-            | {"searched_voxels": voxel_count, "noise_ceiling": ceiling, "clearly_better": hands},
+            | {"searched_voxels": voxel_count, "noise_ceiling": ceiling, "clearly_better": found.wins()},
             shape_xyz=tomogram.values_zyx.shape[::-1],
             voxel_size=float(tomogram.voxel_size),
-            grid=grid,
-            scored_voxels=scored_voxels,
-            voxel_scores=peaks.grid_scores[is_scored][firsts],
+            exact_scores=_exact_scores(plan.grid, peaks),
             peak_scores=peaks.scores[apart],
             populations=populations,
             slices=_slices(plan, centres_xyz, particle.radius),
             average=_average(plan, rotations, centres_xyz, template),
         )
-    return picks, _warnings(found, particle, hands)
+    return picks, _warnings(found, particle)
 
 
 def _search(plan: Plan, particle: Particle, mask_zyx: np.ndarray | None, monitor: Monitor) -> _Found:
     peaks, voxel_count = find_peaks(plan, particle, mask_zyx, monitor)
     least = LEAST_SEPARATION_VOXELS * plan.grid.voxel_size
     separation = max(SEPARATION * np.sqrt(particle.body.moments.min()), least) / plan.tomogram.voxel_size
-    order = np.argsort(-peaks.scores, kind="stable")
     # Whatever the step, refinement reaches all rotations. Those count that differ by a voxel at the rim.
     step_deg = math.degrees(plan.tomogram.voxel_size / particle.radius)
     ceiling = noise_ceiling(voxel_count * len(plan.rotations) * (plan.angle_deg / step_deg) ** 3)
+
+    def apart(rows: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        rows = rows[np.argsort(-scores[rows], kind="stable")]
+        return rows[keep_many_apart(peaks.positions_zyx[rows], separation)]
+
+    hands = np.stack([peaks.scores, peaks.mirrored_scores])
+    compared = apart(np.flatnonzero(np.isfinite(peaks.mirrored_scores)), hands.max(0))
     return _Found(
-        plan, peaks, order[keep_many_apart(peaks.positions_zyx[order], separation)], voxel_count, ceiling
+        plan,
+        peaks,
+        apart(np.arange(len(peaks.scores)), peaks.scores),
+        voxel_count,
+        ceiling,
+        hands[:, compared],
     )
 
 
-def _warnings(found: _Found, particle: Particle, hands: dict[str, int]) -> list[str]:
-    plan = found.plan
+def _exact_scores(grid: DensityMap, peaks: Peaks) -> SparseMap:
+    shape_zyx, is_scored = grid.values_zyx.shape, np.isfinite(peaks.grid_scores)
+    flat_voxels = np.ravel_multi_index(tuple(peaks.grid_voxels_zyx[is_scored].T), shape_zyx)
+    flat_voxels, firsts = np.unique(flat_voxels, return_index=True)  # two peaks may share a neighbour
+    return SparseMap(
+        shape_zyx, grid.voxel_size, grid.origin_xyz, flat_voxels, peaks.grid_scores[is_scored][firsts]
+    )
+
+
+def _warnings(found: _Found, particle: Particle) -> list[str]:
+    plan, hands = found.plan, found.wins()
     name, (beam, tilt_axis, _) = plan.tomogram.name, plan.noise.imaging.axes
     warnings = []
     if found.favours("mirrored", "given"):

@@ -1,12 +1,13 @@
 """What `pick` returns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxfit.io.grids import SparseMap
 from jaxfit.jobs.cut_off import CutOff
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.summaries import Summary, summarised
@@ -48,9 +49,7 @@ class Picks:
     # For the files and the report.
     shape_xyz: tuple[int, ...]
     voxel_size: float
-    grid: DensityMap  # that of the score map, without values
-    scored_voxels: np.ndarray  # flat, in rising order
-    voxel_scores: np.ndarray
+    exact_scores: SparseMap
     peak_scores: np.ndarray
     populations: CutOff
     slices: list[Slice]
@@ -63,9 +62,10 @@ class Picks:
 
     def score_map(self) -> DensityMap:
         """The best score of all rotations at each voxel that was scored exactly, and 0 at the others."""
-        values_zyx = np.zeros(self.grid.values_zyx.shape, np.float32)
-        values_zyx.flat[self.scored_voxels] = self.voxel_scores
-        return replace(self.grid, values_zyx=values_zyx)
+        shape_zyx, voxel_size, origin_xyz, flat_voxels, scores = self.exact_scores
+        values_zyx = np.zeros(shape_zyx, np.float32)
+        values_zyx.flat[flat_voxels] = scores
+        return DensityMap(values_zyx, voxel_size, origin_xyz, f"scores of {self.name}")
 
     def _summary(self) -> Summary:
         facts = {"name": self.name, "picks": len(self.scores), "cut_off": self.cut_off}
@@ -74,6 +74,9 @@ class Picks:
             for score, xyz in zip(self.scores, self.positions_xyz, strict=True)
         )
         return Summary(facts | {"false_share": self.false_share, "contrast": self.contrast}, rows)
+
+
+PARTS_OF_PICKS = Picks, SparseMap, CutOff, Slice, DensityMap  # the classes that travel between processes
 
 
 @summarised

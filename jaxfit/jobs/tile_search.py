@@ -18,7 +18,7 @@ from jaxfit.ops.arrays import fft_size, round_up
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.so3 import uniform_rotations
 from jaxfit.runtime import devices, sharding
-from jaxfit.runtime.monitor import Monitor, State
+from jaxfit.runtime.monitor import Monitor, State, digest
 from jaxfit.search.tiles import MOST_RADIUS, OnDemand, Tiling, make_tiling
 from jaxfit.search.tomogram import (
     Matching,
@@ -37,6 +37,7 @@ ESTIMATED_ROTATIONS = 2048  # more find no more particles, unless the rank is ra
 # Half of the peaks are refined, and touching ellipsoids would have 73 each.
 PEAK_VOLUME = 48
 LEAST_PEAK_VOXELS = 500  # for a tiny or thin particle, which would otherwise make most voxels a peak
+LEAST_PEAKS = 128  # of a tile, since one bead or membrane makes dozens
 BLOCK_BOXES = 1.33  # the side of the blocks in which noise is measured; it resolves the band's terms
 
 
@@ -165,10 +166,13 @@ def find_peaks(
             f"no place in {plan.tomogram.name} is inside the mask and clear of the faces; widen the mask"
         )
 
+    # The monitor keeps `work`, which therefore must not keep the tomogram.
+    sample = values_zyx[:: 1 + len(values_zyx) // 16, :: 1 + values_zyx.shape[1] // 16].copy()
+    identity = sample, plan.tomogram.voxel_size, tiling, plan.noise.imaging, plan.contrast
+    masked = None if mask_zyx is None else digest(np.packbits(mask_zyx))
+
     def work() -> tuple[object, ...]:
-        sample = values_zyx[:: 1 + len(values_zyx) // 16, :: 1 + values_zyx.shape[1] // 64]
-        searched = mask_zyx if mask_zyx is None else np.packbits(mask_zyx)
-        return "tiles", sample, searched, plan.tomogram.voxel_size, tiling, plan.noise.imaging, plan.contrast
+        return *identity, masked
 
     state = monitor.restore(work) or {"done": np.array(0)}
     if state["done"] < len(corners_zyx):
@@ -199,5 +203,5 @@ def _extended(state: State, finished: sharding.Round) -> State:
 def _peaks_per_tile(plan: Plan, particle: Particle) -> int:
     peak_voxels = PEAK_VOLUME * np.sqrt(particle.body.moments.prod()) / plan.grid.voxel_size**3
     return round_up(
-        max(math.prod(plan.tiling.core_zyx) / max(peak_voxels, LEAST_PEAK_VOXELS), 32), per_octave=4
+        max(math.prod(plan.tiling.core_zyx) / max(peak_voxels, LEAST_PEAK_VOXELS), LEAST_PEAKS), per_octave=4
     )

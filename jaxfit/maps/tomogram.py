@@ -199,11 +199,12 @@ def _fitted_wedge(stated: Imaging, by_term: np.ndarray, frequencies_zyx: np.ndar
     """The way to lay the wedge in which it holds the least power, and that power's share."""
     lengths = np.linalg.norm(frequencies_zyx, axis=0)
     is_middle = (lengths > 0.1) & (lengths < 0.3)  # above the window's blur, and below any low-pass
-    frequencies_zyx, by_term = frequencies_zyx[:, is_middle], by_term[is_middle]
+    # Geometric means, since a membrane puts great power into a few terms.
+    frequencies_zyx, logs = frequencies_zyx[:, is_middle], np.log(by_term[is_middle] + 1e-300)
 
     def share(imaging: Imaging) -> float:
         sampled = imaging.is_sampled(frequencies_zyx)
-        return 0.0 if sampled.all() else float(by_term[~sampled].mean() / by_term[sampled].mean())
+        return 0.0 if sampled.all() else float(np.exp(logs[~sampled].mean() - logs[sampled].mean()))
 
     ways = [min(laid, laid.reversed(), key=share) for laid in _each_way(stated)]
     emptiest = min(ways, key=share)

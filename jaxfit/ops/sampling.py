@@ -114,14 +114,15 @@ def sample(volume: PackedVolume, index_zyx: XpArray) -> XpArray:
     """Values at fractional indices (3, ...) of the array that `pack_volume` packed; zero outside it."""
     corner, fractions, strides = locate(volume, index_zyx)
     fractions = [fraction.astype(np.finfo(volume.flat.dtype).dtype, copy=False) for fraction in fractions]
+    return _blend(volume.flat, corner, fractions, strides)
 
-    def blend(start: jax.Array, axis: int) -> jax.Array:
-        if axis == 3:
-            return take(volume.flat, start)
-        below, above = blend(start, axis + 1), blend(start + strides[axis], axis + 1)
-        return below + fractions[axis] * (above - below)
 
-    return blend(corner, 0)
+def _blend(flat: EitherArray, start: XpArray, fractions: Sequence[XpArray], strides: tuple) -> XpArray:
+    """Along the axes that are left. As a closure it would refer to itself, and so keep the volume alive."""
+    if not fractions:
+        return take(flat, start)
+    below, above = (_blend(flat, at, fractions[1:], strides[1:]) for at in (start, start + strides[0]))
+    return below + fractions[0] * (above - below)
 
 
 def sample_with_slopes(volume: PackedVolume, index_zyx: Indices) -> tuple[jax.Array, list[jax.Array]]:

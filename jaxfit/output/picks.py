@@ -40,7 +40,7 @@ def write_pick_files(
     write_map(result.template, folder / "template.mrc")
     write_map(result.average, folder / "average.mrc")
     for one in result.tomograms:
-        write_sparse_mrc(one.grid, one.scored_voxels, one.voxel_scores, folder / _score_file(one))
+        write_sparse_mrc(one.exact_scores, folder / _score_file(one))
     if report:
         from jaxfit.output.report.picks import write_pick_page
 

@@ -6,6 +6,7 @@ The frame's header says what the sender has. If that does not fit, all see so an
 The rounds of a search, which are alike, thus take one collective each. Bytes also keep 64-bit arrays whole.
 """
 
+import io
 import os
 import pickle
 import zlib
@@ -55,10 +56,13 @@ def gather_if_all_have(tree: Any | None, *, work: str) -> Any | None:
     return jax.tree.unflatten(structure, stacked)
 
 
-def share_out(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+def share_out(
+    function: Callable[[Item], Result], items: Sequence[Item], kinds: Sequence[type]
+) -> list[Result]:
     """`map`, for items that each are a job for the devices. All processes get all the results.
 
     Each process does an equal number of items alone, on its own devices. All then do the rest together.
+    The results may hold plain values, NumPy's arrays, and objects of these `kinds`.
     """
     count = jax.process_count()
     dealt = len(items) - len(items) % count if count > 1 else 0
@@ -66,13 +70,27 @@ def share_out(function: Callable[[Item], Result], items: Sequence[Item]) -> list
     if dealt:
         token = _is_alone.set(True)
         try:
-            own = pickle.dumps(list(map(function, items[jax.process_index() : dealt : count])))
+            own = pickle.dumps(list(map(function, items[jax.process_index() : dealt : count])), 4)
         finally:
             _is_alone.reset(token)
         longest = int(gather(np.array(len(own))).max())
         for number, message in enumerate(gather(pad_to(np.frombuffer(own, np.uint8), longest))):
-            results[number::count] = pickle.loads(message)
+            results[number::count] = _Unpickler(io.BytesIO(message.tobytes()), kinds).load()
     return results + list(map(function, items[dealt:]))
+
+
+class _Unpickler(pickle.Unpickler):
+    """The network is not authenticated, so a message must not be able to call anything else."""
+
+    def __init__(self, file: io.BytesIO, kinds: Sequence[type]) -> None:
+        super().__init__(file)
+        of_numpy = np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.float64().__reduce__()[0]
+        self.known = {(one.__module__, one.__name__): one for one in (*kinds, *of_numpy)}  # type: ignore[union-attr]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) not in self.known:
+            raise PeerError(f"another process sent a {name}; give all the same version of jaxfit and NumPy")
+        return self.known[module, name]
 
 
 def working_devices() -> list[jax.Device]:

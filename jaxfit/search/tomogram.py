@@ -36,6 +36,7 @@ RANK = 96  # of the estimates; with 64, a few faint particles in a hundred make 
 NEIGHBOURS = 3  # of the 27 voxels about a peak, those with the best estimates are scored exactly
 REFINEMENT_STEPS = 10
 REFINED_SHARE = 2  # one peak in so many, by their exact scores
+MIRRORED_SHARE = 4  # and one in so many of those
 AVERAGED_ROTATIONS = 64  # for the shape of the score's peak, and of the template's spectrum
 LEAST_CURVATURE = 0.02  # of the greatest, so that a round particle is not spun
 MOST_PENALTY = 2.0  # see `_judged`
@@ -75,7 +76,7 @@ class Peaks(NamedTuple):
     scores: XpArray  # after refinement
     rotations: XpArray  # (peaks, 3, 3), of the body's frame
     positions_zyx: XpArray  # (peaks, 3), in the tomogram's voxels
-    mirrored_scores: XpArray  # the mirror image's best, on the grid
+    mirrored_scores: XpArray  # likewise for the mirror image, or −inf where that was not refined
     grid_voxels_zyx: XpArray  # (peaks, NEIGHBOURS, 3), on the search grid
     grid_scores: XpArray  # (peaks, NEIGHBOURS): the best of all rotations there
 
@@ -152,24 +153,28 @@ def search_tile(matching: Matching, batch: tuple[jax.Array, ...], *, tiling: tup
     voxels_zyx, are_real = _best_voxels(estimates_zyx, count)
 
     patches = _patches(matching.band, whitened_zyx, voxels_zyx.reshape(-1, 3) + tiling.halo, tiling.box)
-    given, mirrored, rotations = (
-        one.reshape(count, NEIGHBOURS, *one.shape[1:]) for one in _exact(matching, patches)
+    scores, rotations = (
+        one.reshape(2, count, NEIGHBOURS, *one.shape[2:]) for one in _exact(matching, patches)
     )
-    scales = scales_zyx[tuple(jnp.moveaxis(voxels_zyx, -1, 0))]
-    given, mirrored = (jnp.where(are_real, one * scales, -jnp.inf) for one in (given, mirrored))
-    # By either hand, so that a tomogram of the wrong one shows.
-    kept = jax.lax.top_k(jnp.maximum(given, mirrored).max(1), count // REFINED_SHARE)[1]
-    best = kept, given[kept].argmax(1)
+    scores = jnp.where(are_real, scores * scales_zyx[tuple(jnp.moveaxis(voxels_zyx, -1, 0))], -jnp.inf)
 
-    starts_zyx = (voxels_zyx[best] + tiling.halo).astype(tile_zyx.dtype) / tiling.shrinking
-    scores, rotations, positions_zyx = _refined(matching, fine_zyx, rotations[best], starts_zyx, tiling)
+    # The best by either hand are refined, and the very best of those as mirror images too.
+    kept = jax.lax.top_k(scores.max((0, 2)), count // REFINED_SHARE)[1]
+    rows = jnp.concatenate([kept, kept[: len(kept) // MIRRORED_SHARE]])
+    hands = (np.arange(len(rows)) >= len(kept)).astype(np.int32)
+    neighbours = scores[hands, rows].argmax(1)
+    starts_zyx = (voxels_zyx[rows, neighbours] + tiling.halo).astype(tile_zyx.dtype) / tiling.shrinking
+    refined, rotations, positions_zyx = _refined(
+        matching, fine_zyx, rotations[hands, rows, neighbours], starts_zyx, hands, tiling
+    )
+    given, mirrored = jnp.split(jnp.where(are_real[rows, neighbours], refined, -jnp.inf), [len(kept)])
     return Peaks(
-        scores=jnp.where(are_real[best], scores, -jnp.inf),
-        rotations=rotations,
-        positions_zyx=positions_zyx + (corner_zyx - tiling.halo) / tiling.shrinking,
-        mirrored_scores=mirrored[kept].max(1),
+        scores=given,
+        rotations=rotations[: len(kept)],
+        positions_zyx=positions_zyx[: len(kept)] + (corner_zyx - tiling.halo) / tiling.shrinking,
+        mirrored_scores=jnp.pad(mirrored, (0, len(kept) - len(mirrored)), constant_values=-jnp.inf),
         grid_voxels_zyx=voxels_zyx[kept] + corner_zyx,
-        grid_scores=given[kept],
+        grid_scores=scores[0, kept],
     )
 
 
@@ -242,8 +247,8 @@ def _patches(band: Band, values_zyx: jax.Array, centres_zyx: jax.Array, box: int
     return jax.lax.map(of_centre, centres_zyx, batch_size=_even_batch(len(centres_zyx), at_once().patches))
 
 
-def _exact(matching: Matching, patches: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each patch the best score of the particle and of its mirror image, and the former's rotation.
+def _exact(matching: Matching, patches: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The best scores (2, patches) of the particle and of its mirror image, and the rotations that give them.
 
     Inversion through the centre is a mirror, and only negates the imaginary part. So one pair of products
     serves both hands. A GPU takes them in half precision, so the winners are then scored again.
@@ -262,14 +267,21 @@ def _exact(matching: Matching, patches: jax.Array) -> tuple[jax.Array, jax.Array
 
     indices = jnp.arange(math.prod(rotations.shape[:2]), dtype=np.int32).reshape(rotations.shape[:2])
     winners = best_over_batches(score_batch, jnp.asarray(rotations), indices)[1].reshape(2, -1)
-    given, mirrored = rotations.reshape(-1, 3, 3)[winners]
-    return score_of(templates(given), patches), score_of(templates(mirrored).conj(), patches), given
+    given, mirrored = best = rotations.reshape(-1, 3, 3)[winners]
+    return jnp.stack(
+        [score_of(templates(given), patches), score_of(templates(mirrored), patches.conj())]
+    ), best
 
 
 def _refined(
-    matching: Matching, fine_zyx: jax.Array, rotations: jax.Array, starts_zyx: jax.Array, tiling: Tiling
+    matching: Matching,
+    fine_zyx: jax.Array,
+    rotations: jax.Array,
+    starts_zyx: jax.Array,
+    hands: np.ndarray,
+    tiling: Tiling,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The scores, rotations and positions in the tile, after `minimise`."""
+    """The scores, rotations and positions in the tile, after `minimise`. A hand of 1 inverts the patch."""
     band, box, centres_zyx = matching.fine_band, tiling.fine_box, jnp.rint(starts_zyx)
 
     def refine(batch: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -286,10 +298,15 @@ def _refined(
 
     patches = _patches(band, fine_zyx, centres_zyx.astype(np.int32), box)
     size = _even_batch(len(patches), at_once().poses)
-    starts = patches, rotations, (starts_zyx - centres_zyx)[:, ::-1]
+    signs = (1 - 2 * hands[:, None]).astype(starts_zyx.dtype)
+    starts = (
+        jax.lax.complex(patches.real, signs * patches.imag),
+        rotations,
+        signs * (starts_zyx - centres_zyx)[:, ::-1],
+    )
     found = jax.lax.map(refine, tuple(one.reshape(-1, size, *one.shape[1:]) for one in starts))
     scores, rotations, shifts_xyz = (one.reshape(-1, *one.shape[2:]) for one in found)
-    return scores, rotations, centres_zyx + shifts_xyz[:, ::-1]
+    return scores, rotations, centres_zyx + signs * shifts_xyz[:, ::-1]
 
 
 def _judged(scores: jax.Array, leftovers: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import gemmi
 import numpy as np
 import planted
 import pytest
+import tomograms
 from made_results import HOSTILE, assembly_result, fit_result, screen_result, solution, write
 from peptides import faulty
 from scipy import ndimage
@@ -168,4 +169,14 @@ def test_the_report_plots_the_torsions_and_shows_a_place_on_a_click(browser, tmp
     assert browser.evaluate("[68, 112].map(phi => byId('rama').data[0].z[68][180 - phi])") == [0, 2]
     browser.enter("rama-class", 2)
     assert browser.evaluate("byId('rama').data[1].hovertext") == ["A VAL 7: -110°, 140°"]
+    assert browser.problems() == []
+
+
+@pytest.mark.browser
+def test_the_picks_of_a_tomogram_are_charted_above_the_cut_off(browser, tmp_path):
+    jaxfit.write_result(tomograms.result(), tmp_path)
+    browser.open(tmp_path / "report.html")
+    chart = "document.querySelector('.chart')"
+    assert sum(browser.evaluate(f"{chart}.data[1].y")) == tomograms.COPIES
+    assert browser.evaluate(f"{chart}.layout.shapes[0].x0") == tomograms.result().tomograms[0].cut_off
     assert browser.problems() == []

@@ -10,11 +10,13 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import planted
 import psutil
 import pytest
+import tomograms
 
 import jaxfit
 from jaxfit.output.saved_state import has_state
@@ -111,6 +113,33 @@ def test_two_processes_give_the_single_device_result(inputs, start, tmp_path, en
     for row, solution in zip(rows, alone.solutions, strict=True):
         assert float(row["score"]) == pytest.approx(solution.score, abs=1e-4)
         np.testing.assert_allclose([float(row[axis]) for axis in "xyz"], solution.position_xyz, atol=0.01)
+
+
+@pytest.mark.processes
+def test_two_processes_give_the_picks_of_one(start, tmp_path):
+    """Each searches one tomogram alone, and they share the tiles of the third."""
+    first_path, model_path, *tilts = tomograms.write_inputs(tmp_path)
+    paths = [first_path, tmp_path / "second.mrc", tmp_path / "third.mrc"]
+    for seed in (1, 2):
+        jaxfit.write_map(tomograms.simulated(seed=seed).tomogram, paths[seed])
+    program = (
+        "from jaxfit.cli import main; from jaxfit.search import tiles; tiles.SIDES = (48,); exit(main())"
+    )
+    processes = [
+        start(number, "-c", program, "pick", *paths, model_path, *tilts, "-d", "out") for number in range(2)
+    ]
+    first, second = map(finish, processes)
+    assert (first[0], second) == (0, (0, "", "")), first[2]
+
+    with patch("jaxfit.search.tiles.SIDES", (48,)):
+        alone = jaxfit.pick(paths, model_path, tilts[1]).tomograms
+    rows = jaxfit.read_result(tmp_path / "0/out").rows
+    assert [row["tomogram"] for row in rows] == [one.name for one in alone for _ in one.scores]
+    assert min(len(one.scores) for one in alone) > tomograms.COPIES / 2
+    expected = np.concatenate([np.column_stack([one.positions_xyz, one.scores]) for one in alone])
+    np.testing.assert_allclose(
+        [[float(row[key]) for key in (*"xyz", "score")] for row in rows], expected, atol=0.01
+    )
 
 
 def run_program(start, text, processes=2, **environment):

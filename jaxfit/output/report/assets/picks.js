@@ -15,8 +15,9 @@ function drawPeaks(element, { middles, widths, counts, picked, background, parti
     curve("fitted background", background, "#5f6c7b"),
     curve("fitted particles", particles, "#17663a"),
   ];
-  Plotly.newPlot(element, traces, layout, CHART_CONFIG);
+  return Plotly.newPlot(element, traces, layout, CHART_CONFIG);
 }
 
 const histograms = JSON.parse(document.getElementById("data").textContent);
-document.querySelectorAll(".chart").forEach((element, index) => drawPeaks(element, histograms[index]));
+const charts = [...document.querySelectorAll(".chart")];
+const drawing = Promise.all(charts.map((element, index) => drawPeaks(element, histograms[index])));
