@@ -23,6 +23,7 @@ from jaxfit.jobs.fit import Fit, fit_body
 from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import NEARBY_CHANCE
 from jaxfit.jobs.search import NO_BUDGET
+from jaxfit.maps.grids import values_at
 from jaxfit.maps.target import Target
 from jaxfit.models.body import PROTEIN_DENSITY
 from jaxfit.models.domains import Domain
@@ -46,7 +47,8 @@ COST_PER_A = 0.02  # of its gain, for each Å of gap; this decides among the sit
 # The hinge. A residue changes sides if that saves its crossing cost in Å of gap.
 CROSSING_COST = 0.45  # so a hinge may lie some twenty residues from the cut
 CROSSING_COST_IF_SUPPORTED = 2.0  # only a few, where the map supports them as they are
-CROSSING_COST_IF_FREE = 0.25  # about forty, in the second guess, which ignores the map
+CROSSING_COST_IF_FREE = 0.25  # about forty, in the second guess, which ignores support
+DENSITY_COST = 0.5  # in that guess, for each contour level of unexplained density that a residue forgoes
 SLACK_COST = 0.5  # of each Å that a linker could span; it is seldom drawn tight
 STEP, NUCLEIC_STEP = 3.3, 6.0  # Å that a loose or missing residue can span
 
@@ -97,12 +99,24 @@ def search_domain(
     accepted = {}
     for row, pose in zip(*linear_sum_assignment(gains, maximize=True), strict=True):
         if gains[row][pose] > 0:
-            free = best_crossings(
-                molecule, own[row].anchors_xyz, new_xyz[[pose]], chosen, CROSSING_COST_IF_FREE
-            )
             move = rotations[pose], translations_xyz[pose]
+            by_density = _crossing_costs_by_density(job, own[row], move, chosen, residual)
+            free = best_crossings(molecule, own[row].anchors_xyz, new_xyz[[pose]], chosen, by_density)
             accepted[owners[row]] = DomainPose(domain, *move, movers[row][pose], free.is_new[0])
     return accepted
+
+
+def _crossing_costs_by_density(
+    job: Job, placement: Placement, move: tuple[np.ndarray, np.ndarray], chosen: np.ndarray, residual: Target
+) -> np.ndarray:
+    """A residue gains by changing sides if more density is left unexplained there.
+
+    Heights are in contour levels. One that is seen has been subtracted where it is, and about one level would
+    return there if it left.
+    """
+    places_xyz = np.array([placement.anchors_xyz, as_given(placement.molecule).moved(*move).anchors_xyz])
+    old, new = values_at(residual.density, places_xyz, outside=0) / (job.target.contour - job.target.solvent)
+    return CROSSING_COST_IF_FREE + DENSITY_COST * np.where(chosen, 1, -1) * (new - old - placement.is_seen)
 
 
 def _believable(found: Fit, anchors_xyz: np.ndarray, built: KDTree) -> np.ndarray:
