@@ -29,7 +29,7 @@ class Library(NamedTuple):
 
     kinds: np.ndarray
     rotamers: np.ndarray
-    chi1: np.ndarray
+    chis: np.ndarray  # (4, conformers)
     log_priors: np.ndarray  # the density at its χ angles, by `rotamer_log_prior`
     shares: np.ndarray  # of the residues of its kind that it stands for
     offsets: np.ndarray  # (3, atoms from Cβ on, conformers), for `in_backbone_frame`
@@ -49,7 +49,22 @@ def library() -> Library:
     backbone_xyz = np.array([[-BACKBONE.n_ca, 0, 0], [0, 0, 0], c_xyz]).T[..., None]  # its frame is the axes
     offsets = build_side_chains(kinds, backbone_xyz, tried).astype(np.float32)
     weights /= np.bincount(kinds, weights)[kinds]
-    return Library(kinds, numbers, tried[0], rotamer_log_prior(kinds, tried), weights, offsets)
+    return Library(kinds, numbers, tried, rotamer_log_prior(kinds, tried), weights, offsets)
+
+
+@cache
+def commonest_conformers(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """For a search that can afford few: offsets (3, atoms, count, kinds), and the nats that each is rarer.
+
+    They differ from their rotamers in χ₁ alone. A kind that has fewer repeats its own.
+    """
+    known = library()
+    is_usable = known.chis[1] == rotamers().chis[known.kinds, known.rotamers, 1]
+    order = np.flatnonzero(is_usable)[np.argsort(-known.shares[is_usable], kind="stable")]
+    chosen = np.column_stack(
+        [np.resize(order[known.kinds[order] == kind], count) for kind in range(len(AMINO_ACIDS))]
+    )
+    return known.offsets[..., chosen], np.log(known.shares[chosen[0]] / known.shares[chosen])
 
 
 @cache

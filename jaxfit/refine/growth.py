@@ -19,6 +19,7 @@ import numpy as np
 from jaxtyping import Array
 from scipy.spatial.distance import cdist
 
+from jaxfit.chemistry.residues import in_backbone_frame
 from jaxfit.chemistry.torsions import rama_log_prior
 from jaxfit.models.body import spread_by_weight
 from jaxfit.ops.vectors import in_frame, length, square
@@ -198,7 +199,7 @@ def _grow(
         backbone_xyz = jnp.where(backward, backbone_xyz[:, ::-1], backbone_xyz)
         offsets, gains, _ = side_chains.best(field, backbone_xyz)
         own_xyz = jnp.stack(
-            side_chains.beads(peptides.on_backbone(backbone_xyz[:, :, None], offsets), new_xyz), axis=1
+            side_chains.beads(in_backbone_frame(backbone_xyz[:, :, None], offsets), new_xyz), axis=1
         )
 
         def less_overlaps(earlier: Array, scores: Array) -> Array:

@@ -132,7 +132,7 @@ def with_best_rotamers(
 
     present = _rotamers_of(kinds, vectors.dihedrals(positions_xyz[:, chains.chi_atoms[..., free]]))
     is_present = known.rotamers[tried] == present[groups]
-    is_loyal = np.cos(known.chi1[tried] - input_chi1[free[groups]]) > np.cos(SAME_CHI)
+    is_loyal = np.cos(known.chis[0, tried] - input_chi1[free[groups]]) > np.cos(SAME_CHI)
     loyalty = np.interp(parts.resolution, *LOYALTY)
     costs = (
         -known.log_priors[tried] - loyalty * is_loyal - (WORTH_A_JUMP if comparison else loyalty) * is_present

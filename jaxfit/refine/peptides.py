@@ -5,7 +5,6 @@ first leads in from the residue before, and the last leads out. Those two residu
 have their components on the first axis.
 """
 
-from functools import cache
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -13,17 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxfit.chemistry.library import slot_masses
+from jaxfit.chemistry.library import commonest_conformers, slot_masses
 from jaxfit.chemistry.residues import (
     BACKBONE,
     PROLINE,
-    build_side_chains,
-    rotamers,
+    in_backbone_frame,
 )
 from jaxfit.chemistry.torsions import rama_classes
-from jaxfit.ops.arrays import XpArray, pad_to
+from jaxfit.ops.arrays import pad_to
 from jaxfit.ops.sampling import PackedVolume, sample_with_slopes, take
-from jaxfit.ops.vectors import dihedrals, in_frame, length, next_atom, square
+from jaxfit.ops.vectors import dihedrals, length, next_atom, square
 from jaxfit.refine.moves import Table
 from jaxfit.refine.optimise import with_slopes
 
@@ -38,7 +36,6 @@ CIS_COST = 3.0  # nats, before a proline: one in twenty is cis
 ANCHOR_SIGMA = 0.3  # Å by which an anchor may be off
 HOME_REACH = 2.0  # Å at which a Cα has lost half of the trust in its old place
 CONFORMERS = 16  # of each side chain
-CHI_1_TURNS = ((0.0, 1.0), (-15.0, 0.3), (15.0, 0.3))  # in degrees from a rotamer's, and their shares
 
 # A stretch meets itself as three beads for each residue: its side chain, its next plane and its next Cα.
 PLANE_MASS, ALPHA_MASS = 42.0, 12.0  # Da
@@ -84,7 +81,7 @@ class Field(NamedTuple):
 class SideChains(NamedTuple):
     """The conformers of some residues, from Cβ on."""
 
-    offsets: Table  # (3, atoms, conformers, residues): in the frame of `on_backbone`
+    offsets: Table  # (3, atoms, conformers, residues): for `in_backbone_frame`
     masses: Table  # (atoms, residues); 0 for an atom that the kind lacks
     costs: Table  # (conformers, residues): nats for being rare
 
@@ -98,7 +95,7 @@ class SideChains(NamedTuple):
 
         The fields' last axes broadcast against those of the backbones (3, 3, ...).
         """
-        heights = field.near(on_backbone(backbone_xyz[:, :, None, None], self.offsets))
+        heights = field.near(in_backbone_frame(backbone_xyz[:, :, None, None], self.offsets))
         gains = (self.masses[:, None] * heights).sum(0) - self.costs
         best = gains.argmax(0)[None]
         offsets = jnp.take_along_axis(self.offsets, best[None, None], 2)[:, :, 0]
@@ -144,33 +141,13 @@ class Stretch(NamedTuple):
 
     @property
     def side_chains(self) -> SideChains:
-        offsets, costs = (table[..., self.kinds] for table in _conformers())
+        offsets, costs = (table[..., self.kinds] for table in commonest_conformers(CONFORMERS))
         return SideChains(offsets, slot_masses()[self.kinds, MAIN_CHAIN - 1 :].T, costs)
-
-
-def on_backbone(backbone_xyz: XpArray, offsets: XpArray) -> XpArray:
-    """Points in the frames of residues whose N, Cα and C are given, (3, 3, ...)."""
-    n_xyz, ca_xyz, c_xyz = (backbone_xyz[:, atom] for atom in range(3))
-    return in_frame(ca_xyz, c_xyz - ca_xyz, n_xyz - ca_xyz, offsets)
 
 
 def padded(tables: Tables, size: int) -> Tables:
     """Along their last axes."""
     return jax.tree.map(lambda table: pad_to(table, size, axis=table.ndim - 1), tables)
-
-
-@cache
-def _conformers() -> tuple[np.ndarray, np.ndarray]:
-    """The `offsets` and `costs` of the `SideChains` of all kinds."""
-    chis, _, shares = rotamers()
-    turned = np.hstack([chis + np.radians([turn_deg, 0, 0, 0]) for turn_deg, _ in CHI_1_TURNS])
-    shares = np.hstack([shares * share for _, share in CHI_1_TURNS])
-    shares[PROLINE, chis.shape[1] :] = 0  # its ring would open
-    kinds, chosen = np.arange(len(chis)), np.argsort(-shares, axis=1, kind="stable")[:, :CONFORMERS].T
-    n_xyz, c_xyz = BACKBONE.n_ca * np.array([np.cos(TAU), np.sin(TAU), 0]), [BACKBONE.ca_c, 0, 0]
-    backbone_xyz = np.column_stack([n_xyz, np.zeros(3), c_xyz])[..., None, None]
-    offsets = build_side_chains(kinds[None], backbone_xyz, np.moveaxis(turned[kinds, chosen], -1, 0))
-    return offsets, -np.log(np.maximum(shares[kinds, chosen] / shares.max(1), 1e-30))
 
 
 def next_peptide(last_xyz: np.ndarray, angles: np.ndarray, *, backward: bool) -> np.ndarray:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxfit.chemistry.residues import in_backbone_frame
 from jaxfit.chemistry.topology import CIS_SPAN
 from jaxfit.chemistry.torsions import rama_log_prior
 from jaxfit.ops.vectors import in_frame, length, square, unit
@@ -28,7 +29,6 @@ from jaxfit.refine.peptides import (
     O,
     SideChains,
     Stretch,
-    on_backbone,
     padded,
 )
 from jaxfit.refine.stereochemistry import sloped_angles, sloped_dihedrals
@@ -98,7 +98,7 @@ class Objective(NamedTuple):
     def misfit(self, field: Field, peptides_xyz: Array, path_xyz: Array, side_offsets: Array) -> Array:
         """With the side chains so. It includes their overlaps with each other, and what straying costs."""
         sides, alphas_xyz = self.side_chains, path_xyz[:, 2]
-        sides_xyz = jax.lax.optimization_barrier(on_backbone(path_xyz[:, 1:4, None], side_offsets))
+        sides_xyz = jax.lax.optimization_barrier(in_backbone_frame(path_xyz[:, 1:4, None], side_offsets))
         gains = (self.masses * field.at(peptides_xyz)).sum((0, 2)) + (sides.masses * field.at(sides_xyz)).sum(
             (0, 2)
         )
@@ -189,7 +189,7 @@ def _refine(field: Field, start: Planes, objective: Objective) -> tuple[Array, .
 
     planes, (losses, offsets) = jax.lax.scan(one_round, start, length=ROUNDS)
     peptides_xyz, path_xyz = objective.atoms(planes)
-    sides_xyz = on_backbone(path_xyz[:, 1:4, None], offsets[-1])
+    sides_xyz = in_backbone_frame(path_xyz[:, 1:4, None], offsets[-1])
     atoms_xyz = jnp.hstack([path_xyz[:, 1:4], peptides_xyz[:, O, None, :, 1:], sides_xyz]).transpose(
         2, 3, 1, 0
     )
