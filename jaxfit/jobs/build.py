@@ -19,7 +19,7 @@ from jaxfit.jobs.loops import rebuild_loops
 from jaxfit.jobs.place import Placing, Refusal, place_molecules
 from jaxfit.jobs.results import BuiltCopy, BuiltDomain
 from jaxfit.jobs.sampling import Sampling, sample_missing
-from jaxfit.jobs.sequences import place_for_renaming, with_better_sequences
+from jaxfit.jobs.sequences import Renamed, place_for_renaming, with_better_sequences
 from jaxfit.jobs.trimming import kept_residues, with_loose_residues
 from jaxfit.models.body import Body
 from jaxfit.models.domains import Domain
@@ -78,14 +78,9 @@ def build_molecules(
             placements = on_shared_sites(_bend_finally(job, placements, stiffness))
         finish = partial(_built_copies, job, dictionary=dictionary, keep_all=keep_all, in_place=in_place)
         finished, of_atoms = finish(placements)
-        if proteins and (renamed := with_better_sequences(job, placements, finished, proteins)):
-            again, of_atoms = finish(
-                [renamed[n].placement if n in renamed else one for n, one in enumerate(placements)]
-            )
-            finished = [
-                list(map(renamed[n].completed, old, new)) if n in renamed else new
-                for n, (old, new) in enumerate(zip(finished, again, strict=True))
-            ]
+        if proteins and (renamed := with_better_sequences(job, placements, finished, proteins, dictionary)):
+            again, of_atoms = finish([one.placement for one in renamed])
+            finished = list(map(Renamed.completed, renamed, finished, again))
         for placement, mates in zip(placements, finished, strict=True):
             own = built.setdefault(placement.molecule, [])
             own += [replace(copy, copy=number) for number, copy in enumerate(mates, len(own) + 1)]

@@ -5,16 +5,22 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
+import numpy as np
+
+from jaxfit.chemistry.monomers import Dictionary
 from jaxfit.chemistry.results import COARSEST_TESTED, DISAGREES, ChainSequence, joint_verdict
 from jaxfit.io.streams import listed
+from jaxfit.jobs.atoms import refine_atoms
 from jaxfit.jobs.contest import lesser_copies
 from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import doubted, with_sequence
 from jaxfit.jobs.place import Placing, place_molecules
 from jaxfit.jobs.results import BuiltCopy, PlacedModel
 from jaxfit.maps.validation.results import Validation
+from jaxfit.models.model import AtomicModel
 from jaxfit.models.molecule import make_molecule
 from jaxfit.models.placement import Placement, as_given
+from jaxfit.models.splicing import spliced
 from jaxfit.sequences.alignment import Proteins
 from jaxfit.sequences.profiles import read_profiles
 from jaxfit.sequences.renaming import better_sequence, renamed
@@ -77,36 +83,64 @@ def place_for_renaming(job: Job) -> Placing:
 
 
 class Renamed(NamedTuple):
-    placement: Placement  # of a new molecule, whose input is the built model with the new sequences
-    names: dict[str, str]  # of those sequences, by the chain's id
+    placement: Placement  # with any names, of a new molecule whose input is the built model
+    names: dict[str, str]  # of the sequences that its chains took, by their ids
 
-    def completed(self, first: BuiltCopy, second: BuiltCopy) -> BuiltCopy:
-        """The second build of a copy, with what the first left out and rebuilt of its other chains."""
+    def completed(self, first: Sequence[BuiltCopy], second: Sequence[BuiltCopy]) -> list[BuiltCopy]:
+        """The mates' second build, with what the first left out and rebuilt of their other chains."""
 
-        def both(field: str) -> str:
-            earlier = (
-                one for one in getattr(first, field).split() if one.rpartition(":")[0] not in self.names
+        def both(old: str, new: str) -> str:
+            others = (one for one in old.split() if one.rpartition(":")[0] not in self.names)
+            return " ".join(dict.fromkeys([*others, *new.split()])) if self.names else new
+
+        return [
+            replace(
+                new,
+                left_out=both(old.left_out, new.left_out),
+                rebuilt=both(old.rebuilt, new.rebuilt),
+                renamed=self.names,
             )
-            return " ".join(dict.fromkeys([*earlier, *getattr(second, field).split()]))
-
-        return replace(second, left_out=both("left_out"), rebuilt=both("rebuilt"), renamed=self.names)
+            for old, new in zip(first, second, strict=True)
+        ]
 
 
 def with_better_sequences(
-    job: Job, placements: Sequence[Placement], built: Sequence[Sequence[BuiltCopy]], proteins: Proteins
-) -> dict[int, Renamed]:
-    """By their places, the placements that have a chain to rename. `built` has the mates of each."""
+    job: Job,
+    placements: Sequence[Placement],
+    built: Sequence[Sequence[BuiltCopy]],
+    proteins: Proteins,
+    dictionary: Dictionary,
+) -> list[Renamed]:
+    """One for each placement, or none if no chain is renamed. `built` has the mates of each.
+
+    The chains get their new side chains and are refined, since a loop is found only between right anchors.
+    """
     models = [copy.model for mates in built for copy in mates if copy.model]
+    firsts = np.cumsum([0, *(one.copies for one in placements[:-1])]).tolist()
     with job.monitor.stage("sequence"):
-        profiles, found, first = read_profiles(job.target, models), {}, 0
-        for index, old in enumerate(placements):
-            own = [one for one in profiles if one.model == first]
-            if renamings := list(
-                filter(None, (better_sequence(one, proteins, job.target.resolution) for one in own))
-            ):
-                molecule = make_molecule(renamed(models[first], renamings))
-                names = {str(one.profile.labels.chains[0]) or "_": one.name for one in renamings}
-                # No wrong placement spells a sequence, so whatever the search doubted is settled.
-                found[index] = Renamed(replace(as_given(molecule), mates=old.mates), names)
-            first += old.copies
-    return found
+        profiles = [one for one in read_profiles(job.target, models) if one.model in firsts]
+        found = list(
+            filter(None, (better_sequence(one, proteins, job.target.resolution) for one in profiles))
+        )
+    if not found:
+        return []
+
+    def in_place(model: AtomicModel, index: int) -> Placement:
+        """No wrong placement spells a sequence, so whatever the search doubted is settled."""
+        return replace(as_given(make_molecule(model)), mates=placements[index].mates)
+
+    renamings = [[one for one in found if one.profile.model == first] for first in firsts]
+    starts = [
+        in_place(renamed(models[first], own) if own else models[first], index)
+        for index, (first, own) in enumerate(zip(firsts, renamings, strict=True))
+    ]
+    with job.monitor.stage("atoms"):
+        whole = [spliced(one.molecule, one.molecule.atoms.positions_xyz, one.is_seen, {}) for one in starts]
+        copies = refine_atoms(job, starts, whole, dictionary).copies
+    return [
+        Renamed(
+            in_place(copies[first].model, index) if own else placements[index],
+            {one.chain_id: one.name for one in own},
+        )
+        for index, (first, own) in enumerate(zip(firsts, renamings, strict=True))
+    ]

@@ -140,8 +140,9 @@ def read_profiles(target: Target, models: Sequence[AtomicModel]) -> list[Profile
     profiles, ends = [], np.cumsum([len(one.kinds) for one in blanks])
     for blank, rows in zip(blanks, np.split(np.arange(len(kinds)), ends[:-1]), strict=True):
         is_sound = uniform_filter1d(correlations[rows], SOUND_RUN) > SOUND_CORRELATION
-        is_sound &= large[rows][is_sound].sum() > LEAST_LARGE * COMPOSITION[LARGE].sum() * is_sound.sum()
-        profiles.append(blank._replace(odds=odds[rows], is_sound=is_sound))
+        telling = rows[is_sound] if is_sound.sum() >= SOUND_RUN else rows
+        has_side_chains = large[telling].mean() > LEAST_LARGE * COMPOSITION[LARGE].sum()
+        profiles.append(blank._replace(odds=odds[rows], is_sound=is_sound) if has_side_chains else blank)
     return profiles
 
 

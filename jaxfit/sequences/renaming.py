@@ -30,6 +30,11 @@ class Renaming(NamedTuple):
     letters: np.ndarray
     alignment: Alignment
 
+    @property
+    def chain_id(self) -> str:
+        """As ranges have it."""
+        return str(self.profile.labels.chains[0]) or "_"
+
 
 def better_sequence(profile: Profile, proteins: Proteins, resolution: float) -> Renaming | None:
     """For a chain that disagrees or is mostly unnamed, the best one, if that is clearly better."""

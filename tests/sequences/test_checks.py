@@ -65,9 +65,8 @@ def test_a_trace_and_a_nucleic_acid_have_no_entry():
 @pytest.mark.parametrize("noise", [0.05, 0.3])
 def test_a_map_without_side_chains_tests_nothing(noise):
     stumps = protein()[np.isin(protein()["name"], ["N", "CA", "C", "O", "CB"])]
-    assert (
-        checked(protein(), make_target(fine_density(stumps, noise=noise), RESOLUTION)).verdict == "untested"
-    )
+    chain = checked(protein(), make_target(fine_density(stumps, noise=noise), RESOLUTION))
+    assert (chain.verdict, chain.nats) == ("untested", 0)
 
 
 @pytest.mark.slow
