@@ -16,7 +16,8 @@ from jaxfit.jobs.hinges import Hinges
 from jaxfit.jobs.job import BLURRED, DOMAINS_ONLY, STIFFLY, Job
 from jaxfit.jobs.judge import ABOVE_CHANCE, final_verdict
 from jaxfit.jobs.loops import rebuild_loops
-from jaxfit.jobs.place import Placing, Refusal, place_molecules
+from jaxfit.jobs.place import Placing, place_molecules
+from jaxfit.jobs.refusals import Refusal
 from jaxfit.jobs.results import BuiltCopy, BuiltDomain
 from jaxfit.jobs.sampling import Sampling, sample_missing
 from jaxfit.jobs.sequences import Renamed, place_for_renaming, with_better_sequences

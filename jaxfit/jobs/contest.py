@@ -8,7 +8,7 @@ Two rules follow the searches. docs/verdicts.md has the reasons.
    even once it is bent, lies in a relative's site.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import combinations, compress
 from typing import NamedTuple
@@ -50,17 +50,17 @@ class Outcome(NamedTuple):
 
 
 class Likenesses(NamedTuple):
-    """Between different proteins of similar mass."""
+    """Between different proteins of similar mass, of which at least one holds a site."""
 
     relatives: dict[tuple[Molecule, Molecule], Alignment]  # in both orders
     strangers: set[tuple[Molecule, Molecule]]  # likewise; they may still look alike in a coarse map
 
 
-def find_likenesses(molecules: Sequence[Molecule]) -> Likenesses:
+def find_likenesses(molecules: Sequence[Molecule], holders: Set[Molecule]) -> Likenesses:
     """Two models of one protein are no rivals: whichever holds a site, the answer is the same."""
     found, masses = Likenesses({}, set()), {one: one.masses[one.is_core].sum() for one in molecules}
     for a, b in combinations(molecules, 2):
-        if max(masses[a], masses[b]) > SIMILAR_MASS * min(masses[a], masses[b]):
+        if not {a, b} & holders or max(masses[a], masses[b]) > SIMILAR_MASS * min(masses[a], masses[b]):
             continue
         if not share_a_fold(a, b, alignment := align(a, b)):
             found.strangers.update([(a, b), (b, a)])
@@ -69,10 +69,9 @@ def find_likenesses(molecules: Sequence[Molecule]) -> Likenesses:
     return found
 
 
-def contest(
-    job: Job, placements: Sequence[Placement], likenesses: Likenesses, fits: Sequence[Candidate]
-) -> Outcome:
+def contest(job: Job, placements: Sequence[Placement], fits: Sequence[Candidate]) -> Outcome:
     """`fits` are the believable ones of all searches, which show where a model of another fold fits too."""
+    likenesses = find_likenesses(job.molecules, {one.molecule for one in placements})
     rivals = {
         (site, rival): laid
         for site, holder in enumerate(placements)

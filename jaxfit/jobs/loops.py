@@ -24,12 +24,13 @@ from jaxfit.models.splicing import Spliced
 from jaxfit.ops.vectors import length
 from jaxfit.refine.difference import Agreement, Difference, difference_from
 from jaxfit.refine.loops import Loop, LoopBuilder
+from jaxfit.refine.parts import FINE
 from jaxfit.refine.peptides import LONGEST, Stretch
 from jaxfit.runtime import threads
 
-# Å of resolution, up to which missing residues are built, and up to which present ones are doubted. At 5 Å,
+# Å of resolution up to which present residues are doubted. Missing ones are built in any fine map, but at 5 Å
 # most loops that the map would accept are wrong.
-COARSEST, COARSEST_TO_DOUBT = 4.5, 4.0
+COARSEST_TO_DOUBT = 4.0
 LONGEST_END = 12  # residues
 
 # Which residues are open. The main chain of a right residue has a correlation of about 0.85.
@@ -65,7 +66,7 @@ def rebuild_loops(
     """
     all_chains, resolution = list(map(OpenChains, placements, kept)), job.target.resolution
     may_doubt = resolution <= COARSEST_TO_DOUBT
-    if resolution <= COARSEST and any((one.is_free & (may_doubt | ~one.is_seen)).any() for one in all_chains):
+    if resolution <= FINE and any((one.is_free & (may_doubt | ~one.is_seen)).any() for one in all_chains):
         shown = [one.hiding(~own) for one, own in zip(placements, kept, strict=True)]
         rebuilder = _Rebuilder(
             all_chains, difference_from(job.band(placements), *seen_masses(shown)), job.fixed_xyz, may_drop

@@ -19,35 +19,34 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.jobs.contest import contest, find_likenesses, lesser_copies
+from jaxfit.jobs.contest import contest, lesser_copies
 from jaxfit.jobs.diagnosis import Diagnosis, explain_failure
-from jaxfit.jobs.fit import Fit, fit_body, glance, look_closer, quick_fit
+from jaxfit.jobs.fit import Fit, quick_fit
 from jaxfit.jobs.hinges import Hinges, second_halves, untied_where_broken
 from jaxfit.jobs.job import Job
-from jaxfit.jobs.judge import AS_THE_BEST, SAME_SHAPE, STANDS_OUT, doubted, shares_in_density
-from jaxfit.jobs.results import Solution
-from jaxfit.jobs.search import NO_BUDGET, PATIENT, USUAL, Search, rough_searches
-from jaxfit.jobs.selection import (
-    CLASH,
-    Candidate,
-    Obstacle,
-    Part,
-    best_set,
-    obstacles,
-    overlap_shares,
-    parts_of,
+from jaxfit.jobs.judge import SAME_SHAPE, STANDS_OUT, doubted, shares_in_density
+from jaxfit.jobs.refusals import (
+    LEAST_SUPPORTED,
+    NO_ROOM,
+    ONLY_NOISE,
+    OUTDONE,
+    SECOND_HALF,
+    UNLIKE_ITS_COPIES,
+    UNSUPPORTED,
+    Refusal,
+    doubt,
+    lacks_a_chain,
+    unlike_a_copy,
 )
-from jaxfit.keeping import kept_property
-from jaxfit.maps.residual import mass_left, molecule_mass
+from jaxfit.jobs.remainder import Remainder
+from jaxfit.jobs.selection import CLASH, Candidate, Part, best_set, overlap_shares, parts_of
 from jaxfit.maps.simulation import share_within
 from jaxfit.maps.support import Support, measure_support
-from jaxfit.maps.target import Target
 from jaxfit.models.body import make_body
-from jaxfit.models.domains import Domain
 from jaxfit.models.molecule import MOST_COPIES, Molecule
 from jaxfit.models.placement import Placement, seen_masses, untie
 from jaxfit.runtime import threads
@@ -55,33 +54,12 @@ from jaxfit.runtime import threads
 # A molecule is *counted* if the user gave its number of copies, and *open* if the map is to decide.
 # The density that is left must hold this share of a part's mass. A faint chain weighs less there than it is.
 LEAST_ROOM_IF_OPEN, LEAST_ROOM_IF_COUNTED = 0.35, 0.1
-MOST_AT_ONCE = 64  # copies of an open molecule that one search looks for; further passes add more
 LIKE_MASS = 0.5  # of the heaviest part of a wave; a lighter one waits until those are out of its way
-LARGEST_WAVE = 32  # parts; each searches all the density that is left, so later ones should find less of it
+LARGEST_WAVE = 16  # parts; each searches all the density that is left, so later ones should find less of it
 CLEAR_AT_A_GLANCE = 10.0  # a z-score; twice what is usually asked, since a glance misses some rival poses
-LEAST_LEAD = 1.0  # a pose with an equal beside it is a guess, and a guess is not placed
 IN_DENSITY = 0.5  # of the share inside density that the bodies placed so far have
-SAME_PART = 0.5  # of a further copy's supported residues, which the first copy must have supported too
 LIKE_ITS_MATES = 0.6  # of the best mate's correlation; a site with less is empty, or holds something else
-LEAST_SUPPORTED = 0.3  # of the part that a copy was found by, once it is bent
 CONTESTS = 3  # at most; each judges a site among the neighbours that the last one left
-
-ONLY_NOISE = "the map cannot be told from noise"
-NO_ROOM = "no density is left that could hold it"
-OUTDONE = "other models explain its sites better"
-UNSUPPORTED = "the map bears out too little of it"
-SECOND_HALF = "it is the other side of a hinge in a copy that is placed; build can bend that"
-UNLIKE_ITS_COPIES = "it does not fit as the other copies do"
-
-
-Effort = Literal["glance", "coarse", "finer"]
-
-
-class Refusal(NamedTuple):
-    """Why there is no further copy."""
-
-    reason: str
-    pose: Solution | None = None  # that was refused
 
 
 class Placing(NamedTuple):
@@ -89,9 +67,7 @@ class Placing(NamedTuple):
     refusals: dict[Molecule, list[Refusal]]  # best first
     best_significance: float = 0.0  # of any search
     confident_fits: Sequence[Candidate] = ()  # of all searches, placed or not
-    lesser_sites: Sequence[
-        Candidate
-    ] = ()  # that were left empty, since they fit worse than the model's others
+    lesser_sites: Sequence[Candidate] = ()  # that fit a model clearly worse than its others
 
     def refusal(self, molecule: Molecule, missing: int = 0) -> Refusal:
         """For each of a molecule's missing copies, counted from 0."""
@@ -128,7 +104,7 @@ def place_molecules(job: Job, *, fills_relatives: bool = False) -> Placing:
     """With `fills_relatives`, an open molecule also takes the sites that fit it worse than its others."""
     if _is_hopeless(job):
         return Placing([], {molecule: [Refusal(ONLY_NOISE)] for molecule in job.molecules})
-    placer = _Placer(job, Hinges(job), _Remainder(job, []), fills_relatives)
+    placer = _Placer(job, Hinges(job), Remainder(job, []), fills_relatives)
     with threads.beside(lambda: job.symmetry):  # which the first searches do not need
         placer.place_all()
     placements, hinges = placer.placements, placer.hinges
@@ -155,57 +131,11 @@ def _is_hopeless(job: Job) -> bool:
     return not any(quick_fit(job.target, body, job.settings, job.monitor).is_believable for body in bodies)
 
 
-@dataclass(frozen=True, eq=False)
-class _Remainder:
-    """What some placements leave of the map, and the fits that have been made in it."""
-
-    job: Job
-    placements: list[Placement]
-    fits: dict[tuple[Domain, Effort], Fit] = field(default_factory=dict)
-    rough: dict[Domain, Search] = field(default_factory=dict)
-
-    @kept_property
-    def target(self) -> Target:
-        return self.job.residual(self.placements)
-
-    @kept_property
-    def mass(self) -> float:
-        return mass_left(self.job.target, self.target)
-
-    @kept_property
-    def obstacles(self) -> list[Obstacle]:
-        return obstacles(self.job, self.placements)
-
-    def search_roughly(self, parts: Sequence[Part]) -> None:
-        """All at once, for the glances. The user's own choice of a search stands."""
-        settings, new = self.job.settings, [part for part in parts if part.domain not in self.rough]
-        if new and settings.allows_glances:
-            target = self.target
-            with self.job.monitor.stage("search"):
-                searches = rough_searches(target, [part.body for part in new], settings)
-            self.rough.update(zip((part.domain for part in new), searches, strict=True))
-
-    def fit(self, part: Part, copies: int | None, effort: Effort) -> Fit:
-        if (part.domain, effort) not in self.fits:
-            expected = copies or min(int(molecule_mass(self.target) / part.mass), MOST_AT_ONCE)
-            settings, monitor = replace(self.job.settings, solutions=max(10, expected + 4)), self.job.monitor
-            if effort == "glance":
-                found = glance(self.target, self.rough[part.domain], settings, monitor)
-            elif effort == "coarse":
-                found = fit_body(self.target, part.body, settings, monitor, budget=NO_BUDGET)
-            else:
-                found = look_closer(
-                    self.fit(part, copies, "coarse"), settings, monitor, PATIENT if copies else USUAL
-                )
-            self.fits[part.domain, effort] = found
-        return self.fits[part.domain, effort]
-
-
 @dataclass
 class _Placer:
     job: Job
     hinges: Hinges
-    remainder: _Remainder
+    remainder: Remainder
     fills_relatives: bool
     refusals: dict[Molecule, list[Refusal]] = field(default_factory=dict)
     fits: list[Candidate] = field(default_factory=list)  # the believable ones of all searches
@@ -249,13 +179,12 @@ class _Placer:
 
     def settle_contests(self, placements: list[Placement]) -> list[Placement]:
         """The placements once no site changes hands. One whose site is still contested is not confident."""
-        likenesses = find_likenesses(self.job.molecules)
         for contests_left in reversed(range(CONTESTS)):
-            outcome = contest(self.job, placements, likenesses, self.fits)
+            outcome = contest(self.job, placements, self.fits)
             losers = {one.molecule for one in placements if one not in outcome.placements}
             if not (losers and contests_left):
                 break
-            self.remainder = _Remainder(self.job, self.hinges.mend(outcome.placements))
+            self.remainder = Remainder(self.job, self.hinges.mend(outcome.placements))
             while self._place_confident([part for part in self._wanted() if part.molecule in losers]):
                 pass
             placements = self.placements
@@ -370,10 +299,8 @@ class _Placer:
         candidates, refused = [], list[Refusal]()
         for index, verdict in enumerate(np.where(is_hinged, "confident", found.evidence.verdicts()).tolist()):
             candidate = Candidate.of(part, found, index, verdict)
-            reason = _doubt(job, found, index, verdict, least_inside)
-            reason = reason or (
-                "" if copies else _unlike_a_copy(found, index, self._first_supports[molecule])
-            )
+            reason = doubt(job, found, index, verdict, least_inside)
+            reason = reason or ("" if copies else unlike_a_copy(found, index, self._first_supports[molecule]))
             if not reason and (with_mates := self._with_mates(candidate) if symmetric else candidate):
                 candidate = replace(with_mates, poses=with_mates.poses.take(slice(copies or MOST_COPIES)))
                 reason = self._obstacle(candidate)
@@ -423,7 +350,7 @@ class _Placer:
             self._unbent[placement.identity] = candidate
             self._shares_inside.append(shares_in_density(self.job.target, part.body, candidate.poses).mean())
         if new:
-            self.remainder = _Remainder(self.job, self.placements + new)
+            self.remainder = Remainder(self.job, self.placements + new)
         done, expected = (
             sum(map(self.built, self.job.molecules)),
             sum(m.copies or 1 for m in self.job.molecules),
@@ -442,11 +369,11 @@ class _Placer:
         if self._unbent and self.job.bends:
             new = [replace(one, is_seen=~one.molecule.loose) for one in self.placements[before:]]
             firsts = {one.molecule: one for one in reversed(new)}
-            new = [one for one in new if one is firsts[one.molecule] or not _lacks_a_chain(self.job, one)]
+            new = [one for one in new if one is firsts[one.molecule] or not lacks_a_chain(self.job, one)]
             bent = self.hinges.join_halves(self.hinges.mend(self.job.settle(self.placements[:before] + new)))
-            self.remainder = _Remainder(self.job, self._without_wrong(bent))
+            self.remainder = Remainder(self.job, self._without_wrong(bent))
         elif self._unbent and len(kept := self._without_wrong(self.placements)) < len(self.placements):
-            self.remainder = _Remainder(self.job, kept)
+            self.remainder = Remainder(self.job, kept)
         self._unbent = {}
         self.fruitful_passes += len(self.placements) > before
         return len(self.placements) > before
@@ -478,37 +405,3 @@ def _with_rival(placement: Placement, rival: Molecule | None) -> Placement:
         return placement
     finding = placement.finding
     return replace(placement, finding=finding._replace(verdict=doubted(finding.verdict), rival=rival.name))
-
-
-def _doubt(job: Job, found: Fit, index: int, verdict: str, least_inside: float) -> str:
-    """What speaks against a pose on its own, if anything does."""
-    if verdict == "unreliable":
-        return "it fits no better than a wrong model would"
-    if found.evidence.leads[index] < LEAST_LEAD:
-        return "it has rivals that fit about as well"
-    if verdict != "confident":
-        (share,) = shares_in_density(job.target, found.search.body, found.poses.take([index]))
-        return "it lies mostly outside density" if share < least_inside else ""
-    return ""
-
-
-def _unlike_a_copy(found: Fit, index: int, first: Support) -> str:
-    """With no number to stop at, a pose must stand out, and fit as the first copy did.
-
-    If molecules bend, this search's best pose stands for that copy, and `lesser_copies` compares them later.
-    """
-    own = found.support.take([index])
-    shared = (own.of_residues & first.of_residues).sum() / max(own.of_residues.sum(), 1)
-    if not found.evidence.reaches(STANDS_OUT)[index]:
-        return "it does not stand out enough to count as a copy"
-    if shared < SAME_PART or own.well_fitting[0] < AS_THE_BEST * first.well_fitting[0]:
-        return UNLIKE_ITS_COPIES
-    return ""
-
-
-def _lacks_a_chain(job: Job, placement: Placement) -> bool:
-    """Whether a complex was found by only some of its chains, whose site may belong to an earlier copy."""
-    if len(chains := placement.molecule.chains) == 1:
-        return False
-    supported = job.supported(placement)
-    return any(supported[residues].mean() < LEAST_SUPPORTED for residues in chains)

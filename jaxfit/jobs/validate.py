@@ -90,15 +90,11 @@ def validate_models(
         )
 
     heavy, count = everything.is_heavy_atom, len(residues.names)
-
-    def measure_atoms() -> tuple[np.ndarray, _Chemistry]:
-        judged = everything.numbers[heavy & (everything.occupancies > 0)]
-        of_atoms = q_scores(density, everything.positions_xyz[heavy])[seen[heavy]]
-        return of_atoms, _chemistry(models, judged, residues, dictionary)
-
+    judged = everything.numbers[heavy & (everything.occupancies > 0)]
     ask = partial(check_sequences, target, models, proteins, merged=merged, for_nats=False)
     with (
-        threads.beside(measure_atoms) as measured,
+        threads.beside(partial(q_scores, density, everything.positions_xyz[heavy])) as resolved,
+        threads.beside(partial(_chemistry, models, judged, residues, dictionary)) as measured,
         threads.beside(ask) as asked,
         fft.set_workers(cores.core_count()),
     ):
@@ -112,8 +108,7 @@ def validate_models(
         modelled = difference.scaled_model_map(boxes, matched.spectrum, shells)
         left, modelled = _difference(target, boxes.molecule, modelled)
         unexplained = difference.find_unexplained(target, left, modelled, atoms)
-        of_atoms, (chemistry, clashes, unknown) = measured()
-        sequences = asked()
+        of_atoms, (chemistry, clashes, unknown), sequences = resolved()[seen[heavy]], measured(), asked()
     if of_atoms.size and target.resolution > Q_RESOLUTION:
         notes.append(f"At {target.resolution:g} Å no atom is resolved, so the Q-score says little.")
     if unknown and np.isfinite(chemistry.bond_rmsz):

@@ -61,14 +61,14 @@ def laid_over(molecule: Molecule, placement: Placement, alignment: Alignment) ->
     old_xyz, new_xyz = molecule.anchors_xyz[own], placement.anchors_xyz[theirs]
     is_seen = placement.is_seen[theirs]
     laid = as_given(molecule)
-    for domain in molecule.tree.walk():  # a domain with too few partners stays as its parent put it
-        members = molecule.members(domain)
-        if (used := members[own] & is_seen).sum() >= FEWEST_PAIRS or domain is molecule.tree:
-            used = used if used.any() else members[own]
-            laid = laid.straightened(members).moved(*_superposition(old_xyz[used], new_xyz[used]), members)
     for leaf in molecule.tree.leaves:
-        if (partners := is_seen[molecule.members(leaf)[own]]).size and partners.mean() < 0.5:
-            laid = laid.hiding(molecule.members(leaf))
+        members = molecule.members(leaf)
+        used = members[own] & is_seen
+        if used.sum() < FEWEST_PAIRS:  # it goes with the rest
+            used = is_seen if is_seen.any() else ~is_seen
+        laid = laid.moved(*_superposition(old_xyz[used], new_xyz[used]), members)
+        if is_seen[members[own]].sum() < members[own].sum() / 2:
+            laid = laid.hiding(members)
     return replace(laid, mates=placement.mates, finding=placement.finding)
 
 

@@ -63,7 +63,7 @@ def test_a_paralogue_is_a_relative_and_another_model_of_one_protein_is_no_rival(
         make_molecule,
         (planted.model(), planted.model(), paralogue(1), planted.model(1), planted.model(3, 40)),
     )
-    found = find_likenesses([own, again, relative, other, small])
+    found = find_likenesses([own, again, relative, other, small], {own, again})
     assert set(found.relatives) == {(own, relative), (relative, own), (again, relative), (relative, again)}
     assert (own, other) in found.strangers and (own, again) not in found.strangers
     assert not any(small in pair for pair in found.strangers)
@@ -82,7 +82,7 @@ def test_a_relative_is_laid_over_the_part_that_agrees():
 def test_look_alikes_in_each_others_sites_are_exchanged(copies):
     models = planted.model(), paralogue(2)
     job = job_with(models, models, copies)
-    outcome = contest(job, at_sites(job.molecules[::-1]), find_likenesses(job.molecules), [])
+    outcome = contest(job, at_sites(job.molecules[::-1]), [])
     assert [one.molecule for one in outcome.placements] == job.molecules and not outcome.rivals
     for placed, true in zip(outcome.placements, at_sites(job.molecules), strict=True):
         assert planted.rmsd(placed.anchors_xyz, true.anchors_xyz) < 1
@@ -92,7 +92,7 @@ def test_look_alikes_in_each_others_sites_are_exchanged(copies):
 def test_look_alikes_that_the_map_does_not_tell_apart_are_in_doubt():
     models = planted.model(), paralogue(0.1)
     job = job_with(models, models, 1)
-    outcome = contest(job, at_sites(job.molecules), find_likenesses(job.molecules), [])
+    outcome = contest(job, at_sites(job.molecules), [])
     assert {outcome.rivals[one] for one in outcome.placements} == set(job.molecules)
 
 

@@ -58,7 +58,7 @@ def match_model_map(atoms: Scatterers, region: Region) -> ModelMap:
     resolved = region.frequencies < 1 / region.resolution
 
     def match(spectrum: np.ndarray, b_factor: float) -> ModelMap:
-        values = fft.irfftn(spectrum * resolved, inside.shape, workers=cores.core_count())
+        values = fft.irfftn(spectrum * resolved, inside.shape)
         return ModelMap(spectrum, values, correlation(observed, values[inside]), b_factor)
 
     known = model_spectrum(atoms.take(~atoms.lacks_b), region)
@@ -158,7 +158,7 @@ class Crossing(NamedTuple):
 def masked_shells(region: Region, spectrum: np.ndarray, mask: np.ndarray) -> Shells:
     """The map (A) and the model's map (B) under the `soft_mask`, as far as both are known."""
     local = region.local
-    modelled = fft.irfftn(spectrum, mask.shape, workers=cores.core_count())
+    modelled = fft.irfftn(spectrum, mask.shape)
     shells = compare_shells(local.values_zyx * mask, modelled * mask, local.voxel_size)
     whole = shells.frequencies + shells.frequencies[1] / 2 <= region.highest_frequency
     return Shells(*(column[whole] for column in shells))

@@ -116,7 +116,7 @@ def model_spectrum(atoms: Scatterers, region: Region) -> np.ndarray:
     spreading = _cubic_splines(index_zyx, drawn_zyx)
 
     def add(shares: np.ndarray, curve: np.ndarray) -> None:
-        drawn = fft.rfftn((spreading @ shares).reshape(drawn_zyx), workers=cores.core_count())
+        drawn = fft.rfftn((spreading @ shares).reshape(drawn_zyx))
         terms = resized_spectrum(drawn, drawn_zyx.tolist(), shape)
 
         def add_planes(planes: slice) -> None:
