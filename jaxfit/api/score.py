@@ -79,7 +79,8 @@ def score(
     if isinstance(model, DensityMap):
         return pose
     placed = model if chosen.refine == "none" else moved_model(model, pose)
-    return replace(pose, sequences=check_sequences(target, [placed], proteins, for_nats=False))
+    chains_found = check_sequences(whole, [placed, fixed] if fixed else [placed], proteins, for_nats=False)
+    return replace(pose, sequences=tuple(one for one in chains_found if one.model == 0))
 
 
 @one_blas_thread()

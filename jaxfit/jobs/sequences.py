@@ -118,7 +118,8 @@ def with_better_sequences(
     models = [copy.model for mates in built for copy in mates if copy.model]
     firsts = np.cumsum([0, *(one.copies for one in placements[:-1])]).tolist()
     with job.monitor.stage("sequence"):
-        profiles = [one for one in read_profiles(job.target, models) if one.model in firsts]
+        everything = [*models, job.fixed] if job.fixed else models
+        profiles = [one for one in read_profiles(job.whole, everything) if one.model in firsts]
         found = list(
             filter(None, (better_sequence(one, proteins, job.target.resolution) for one in profiles))
         )
