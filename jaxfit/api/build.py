@@ -26,7 +26,7 @@ from jaxfit.jobs.job import Job
 from jaxfit.jobs.links import carrier_in_place, rigid_carrier
 from jaxfit.jobs.results import AssemblyResult, BuildResult, Run
 from jaxfit.jobs.sampling import Sampling
-from jaxfit.jobs.sequences import judged_bodies, judged_copies, relatives_warning
+from jaxfit.jobs.sequences import judged_bodies, judged_copies, sequence_warnings
 from jaxfit.jobs.validate import validate_assembly, validate_models
 from jaxfit.maps.target import Target
 from jaxfit.models.links import Carrier
@@ -96,7 +96,7 @@ def assemble(
         validation = validate_assembly(whole, bodies, job.fixed, voxel_size=assembly.diagnosis.voxel_size)
     if validation:
         bodies = judged_bodies(bodies, validation, first=int(job.fixed is not None))
-        log.hold(relatives_warning(validation.sequences))
+        log.hold(sequence_warnings(validation.sequences))
     carriers = [
         rigid_carrier(model, row, body.solution) for row, (model, body) in enumerate(rows) if body.solution
     ]
@@ -191,7 +191,7 @@ def build(
                 proteins=proteins,
             )
         copies = judged_copies(copies, validation, first=int(neighbour is not None))
-        log.hold(relatives_warning(validation.sequences))
+        log.hold(sequence_warnings(validation.sequences, proteins))
     carriers = [
         carrier_in_place(model, row, copy.model, but=copy.renamed)
         for row, (model, copy) in enumerate(rows)

@@ -19,7 +19,7 @@ from jaxfit.io.fasta import SequenceSource, file_of
 from jaxfit.jobs.diagnosis import Placed, check_pose, check_voxel_size, is_in_place
 from jaxfit.jobs.fit import score_in_place
 from jaxfit.jobs.results import PoseScore, ValidationResult
-from jaxfit.jobs.sequences import relatives_warning
+from jaxfit.jobs.sequences import sequence_warnings
 from jaxfit.jobs.validate import moved_model, validate_models
 from jaxfit.maps.packing import PackedMap
 from jaxfit.maps.template import FINE_POINTS, Footprint, score_pose
@@ -79,8 +79,9 @@ def score(
     if isinstance(model, DensityMap):
         return pose
     placed = model if chosen.refine == "none" else moved_model(model, pose)
-    chains_found = check_sequences(whole, [placed, fixed] if fixed else [placed], proteins, for_nats=False)
-    return replace(pose, sequences=tuple(one for one in chains_found if one.model == 0))
+    found = check_sequences(whole, [placed, fixed] if fixed else [placed], proteins, for_nats=False)
+    log.warn(sequence_warnings(found, proteins))
+    return replace(pose, sequences=tuple(one for one in found if one.model == 0))
 
 
 @one_blas_thread()
@@ -141,7 +142,7 @@ def validate(
             dictionary=dictionary,
             proteins=proteins,
         )
-    log.warn(relatives_warning(validation.sequences))
+    log.warn(sequence_warnings(validation.sequences, proteins))
     pose = replace(pose, sequences=tuple(one for one in validation.sequences if one.model == len(models) - 1))
     run = log.finish(whole, chosen)
     return ValidationResult(model=atoms, fixed=fixed, pose=pose, validation=validation, **vars(run))

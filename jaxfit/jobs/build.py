@@ -53,9 +53,8 @@ def build_molecules(
     job: Job, dictionary: Dictionary, proteins: Proteins | None, *, in_place: bool, keep_all: bool
 ) -> Built:
     """Every copy that was asked for has an entry, and an open molecule has one even if no copy fits."""
-    placing = (
-        _take_as_given(job) if in_place else place_for_renaming(job) if proteins else place_molecules(job)
-    )
+    search = place_for_renaming if proteins else place_molecules
+    placing = _take_as_given(job) if in_place else search(job)
     telling, diagnosis, sampling = _telling_domains(placing.placements), Diagnosis({}), None
     if telling:
         with job.monitor.stage("diagnose"):

@@ -1,6 +1,6 @@
 """What the side chains change in `assemble` and `build`: verdicts, and with a FASTA file sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
@@ -57,14 +57,13 @@ def _chains_of(validation: Validation, model: int) -> list[ChainSequence]:
     return [chain for chain in validation.sequences if chain.model == model]
 
 
-def relatives_warning(chains: Sequence[ChainSequence]) -> tuple[str, ...]:
-    if not (wrong := [chain for chain in chains if chain.verdict == DISAGREES]):
-        return ()
-    ids = f"chain{'s' * (len(wrong) > 1)} {listed([chain.chain or '_' for chain in wrong])}"
-    remedy = (
-        "sequences.csv ranks others" if wrong[0].matches else "--sequences, in build or score, can name it"
-    )
-    return (f"the side chains in the map are not those of {ids}: the site holds a relative; {remedy}",)
+def sequence_warnings(chains: Sequence[ChainSequence], proteins: Proteins | None = None) -> Iterator[str]:
+    if wrong := [chain.chain or "_" for chain in chains if chain.verdict == DISAGREES]:
+        remedy = "" if proteins else "; --sequences, in build or score, can name it"
+        ids = f"chain{'s' * (len(wrong) > 1)} {listed(wrong)}"
+        yield f"the side chains in the map are not those of {ids}: the site holds a relative{remedy}"
+    if proteins and not chains:
+        yield "the sequences were not ranked, since no chain has amino acids with N, CA and C atoms"
 
 
 def place_for_renaming(job: Job) -> Placing:

@@ -128,12 +128,9 @@ def read_profiles(target: Target, models: Sequence[AtomicModel]) -> list[Profile
     kinds, lattice = np.concatenate([one.kinds for one in blanks]), _lattice()
     average = _heaviest(np.tile(lattice.masses @ lattice.priors.sum(1), (len(kinds), 1)))
     sides_xyz = _placed(backbone.main_xyz.T, lattice.offsets[:, average.points]).T
-    points_xyz, masses = (
-        np.vstack([backbone.rest_xyz, sides_xyz]),
-        np.append(backbone.rest_masses, average.masses),
-    )
+    points_xyz = np.vstack([backbone.rest_xyz, sides_xyz])
     band = make_band(target, corners_of(points_xyz, MARGIN * target.resolution))
-    difference = difference_from(band, points_xyz, masses)
+    difference = difference_from(band, points_xyz, np.append(backbone.rest_masses, average.masses))
     odds, large = _odds(difference, backbone, average, _composition(kinds))
     correlations = _detail_correlations(difference, backbone.main_xyz)
 
@@ -160,10 +157,8 @@ def _chains(model: AtomicModel, index: int, resolution: float) -> tuple[list[Pro
     letters = [gemmi.find_tabulated_residue(name).one_letter_code.upper() for name in conformers.type_names]
     kinds = np.array([LETTERS.index(letter) if letter in LETTERS else UNKNOWN for letter in letters])
     kinds, residues = kinds[conformers.types[rows]], conformers.residues[rows]
-    chains = np.searchsorted(
-        np.cumsum([one.count_atom_sites() for one in model.structure[0]]), main[1], "right"
-    )
-    profiles = []
+    chain_ends = np.cumsum([one.count_atom_sites() for one in model.structure[0]])
+    chains, profiles = np.searchsorted(chain_ends, main[1], "right"), []
     for chain in np.unique(chains).tolist():
         own = np.flatnonzero(chains == chain)
         is_plain = np.isin(kinds[own], (AMINO_ACIDS.index("ALA"), GLYCINE, UNKNOWN))

@@ -68,6 +68,13 @@ def test_score_names_a_stretch_out_of_register_without_a_folder(capsys):
     assert "in the density of what comes 2 residues later" in capsys.readouterr().out
 
 
+def test_sequences_that_cannot_be_ranked_are_not_passed_over_in_silence():
+    trace = bendable.model(protein()[protein()["name"] == "CA"])
+    with pytest.warns(jaxfit.InputWarning) as said:
+        assert jaxfit.score(density(), trace, RESOLUTION, sequences="all.fasta").sequences == ()
+    assert any("were not ranked" in str(one.message) for one in said)
+
+
 def test_a_sequences_name_cannot_harm_the_report():
     result = jaxfit.validate(
         density(), whole(protein()), RESOLUTION, sequences={HOSTILE: sequence(protein())}
