@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxfit.jobs.diagnosis import Diagnosis, Placed, check_voxel_size
 from jaxfit.jobs.job import TELLING_MODELS, Job
-from jaxfit.jobs.judge import final_verdict, make_solutions
+from jaxfit.jobs.judge import AS_THE_BEST, final_verdict, make_solutions
 from jaxfit.jobs.place import Placing, place_molecules
 from jaxfit.jobs.results import Alternative, PlacedModel, Solution
 from jaxfit.jobs.sampling import Rearrangement, Sampling, sample_missing
@@ -113,10 +113,13 @@ def _judged(job: Job, placements: Sequence[Placement]) -> dict[Placement, Soluti
 
 
 def _is_contested(placement: Placement, everything: Sequence[Placement], fits: Sequence[Candidate]) -> bool:
-    """Whether another molecule explains its site about as well, or its own fitted another site as surely."""
+    """Whether another molecule explains its site about as well, or its own fitted a free site as well."""
     molecule = placement.molecule
     copies = _poses([one for one in everything if one.molecule is molecule])
-    elsewhere = (not fit.overlaps(_body(molecule), copies).any() for fit in fits if fit.molecule is molecule)
+    as_good = [fit for fit in fits if fit.finding.score > AS_THE_BEST * placement.finding.score]
+    elsewhere = (
+        not fit.overlaps(_body(molecule), copies).any() for fit in as_good if fit.molecule is molecule
+    )
     return bool(placement.finding.rival) or any(elsewhere)
 
 

@@ -110,6 +110,7 @@ def decoy_of(body: Body, seed: int) -> Body:
 
 CURVED_FROM = 100  # models; a smaller library can only show a straight trend with mass
 ROUNDS = 20  # of reweighting, which makes the least squares a fit of the median
+SPREAD_BETWEEN = (0.5, 0.85)  # quantiles; the lower half only shows how many models do not fit into the map
 LEAST_SPREAD = 0.1  # in merit; copies of one model have no spread, but chance has
 FEWEST_TRIED = 1000  # models that a library counts for, so that no model gains from the company it keeps
 FALSE_DISCOVERY_RATE = 0.05
@@ -150,8 +151,9 @@ def _fit(merits: np.ndarray, masses: np.ndarray, shape_the_trend: np.ndarray, *,
         trend = np.linalg.lstsq(design * roots[:, None], merits * roots)[0]
         residuals = merits - design @ trend
         roots = shape_the_trend * np.maximum(abs(residuals), LEAST_SPREAD) ** -0.5
-    low, high = np.quantile(residuals, [0.25, 0.75])
-    spread = (high - low) / (_gumbel_quantile(0.75) - _gumbel_quantile(0.25))
+    spread = np.ptp(np.quantile(residuals, SPREAD_BETWEEN)) / np.ptp(
+        list(map(_gumbel_quantile, SPREAD_BETWEEN))
+    )
     return Background(trend, max(float(spread), LEAST_SPREAD))
 
 
