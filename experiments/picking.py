@@ -6,9 +6,9 @@ FOLDER holds tomogram.mrc (protein dark), tilts.rawtlt, model.pdb and truth.csv,
 and a quaternion x, y, z, w. An empty folder is filled with a simulated tomogram of `--model`. The peer needs
 `pip install pytom-match-pick` and an NVIDIA GPU.
 
-A search is timed warm: jaxfit's as a whole call of `jaxfit.pick` on a tomogram in memory, and pytom's from
-the first to the last of its rotations, by its progress bar. A command is timed from start to end, with
-jaxfit's compiled programs kept from an earlier run.
+A search is timed warm. jaxfit's takes in its templates, tiles and refinement, and pytom's runs from the first
+to the last of its rotations, by its progress bar. `call_s` is a whole call of `jaxfit.pick` on a tomogram in
+memory. A command is timed from start to end, with jaxfit's compiled programs kept from an earlier run.
 """
 
 import argparse
@@ -41,7 +41,6 @@ from jaxfit.search.peaks import keep_many_apart
 from jaxfit.studies.tomograms import USUAL_IMAGING, Simulated, agreement, simulate_tomogram
 
 TOLERANCE = 50.0  # Å
-SPARE_PICKS = 1.25  # times the true number, which pytom is asked for so that its best F1 shows
 FFT_BATCH = 4  # rotations; each takes several copies of the tomogram
 COMPARED_VOXELS = 50_000  # the best of a score map, among which its best peaks lie
 
@@ -101,7 +100,13 @@ def jaxfit_row(case: Case, scratch: Path) -> dict[str, object]:
     case.pick()
     search, result = timed(case.pick, repeats=3)
     memory = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e9
-    times = {"search_s": search, "command_s": command, "first_command_s": first, "device_gb": memory}
+    times = {
+        "search_s": result.seconds["templates"] + result.seconds["search"],
+        "call_s": search,
+        "command_s": command,
+        "first_command_s": first,
+        "device_gb": memory,
+    }
     return {
         "rotations": result.tomograms[0].details["rotations"],
         **times,
@@ -109,9 +114,11 @@ def jaxfit_row(case: Case, scratch: Path) -> dict[str, object]:
     }
 
 
-def pytom_rows(case: Case, scratch: Path, options: list[str], tophat: bool) -> list[dict[str, object]]:
+def pytom_rows(case: Case, scratch: Path, args: argparse.Namespace) -> list[dict[str, object]]:
     template, radius = template_density(case.particle, case.voxel_size), case.particle.radius
-    jaxfit.write_map(jaxfit.DensityMap(-template.values_zyx, case.voxel_size), scratch / "template.mrc")
+    # pytom turns an even box about the point between its middle voxels.
+    dark = -jaxfit.ops.resample(template.values_zyx, template.values_zyx.shape, 1, (0.5,) * 3, xp=np)
+    jaxfit.write_map(jaxfit.DensityMap(dark, case.voxel_size), scratch / "template.mrc")
     mask = "-b", len(template.values_zyx), "-r", round(radius / case.voxel_size), "-s", 1
     run("pytom_create_mask.py", *mask, "--voxel-size", case.voxel_size, "-o", scratch / "mask.mrc")
     match, said = run(
@@ -124,22 +131,23 @@ def pytom_rows(case: Case, scratch: Path, options: list[str], tophat: bool) -> l
             "-m",
             scratch / "mask.mrc",
         ),
-        *("-d", scratch, "-g", 0, "--angular-search", case.angle or 7, "-a", case.tilts),
+        *("-d", scratch, "-g", 0, "--angular-search", args.pytom_angle, "-a", case.tilts),
         *("--defocus", case.defocus, "--voltage", 300, "--spherical-aberration", 2.7),
         *("--amplitude-contrast", AMPLITUDE_CONTRAST, "--tomogram-ctf-model", "phase-flip"),
-        *(f"--{option}" for option in options),
+        *(f"--{option}" for option in args.pytom),
     )
+    print(f"pytom matched in {match:.1f} s", flush=True)
     rotations, rate = re.findall(r"(\d+)/\1 \[[^\]]*?([\d.]+)it/s\]", said)[-1]
     rows = []
-    for extra in [[], ["--tophat-filter"]][: 1 + tophat]:
-        count = round(SPARE_PICKS * len(case.truth.rotations))
+    for extra in [[], ["--tophat-filter"]][: 1 + args.tophat]:
+        count = round(args.spare * len(case.truth.rotations))
         # Picks are kept half of this apart, which suits a particle that is not round.
         extraction, _ = run(
             *("pytom_extract_candidates.py", "-j", scratch / "tomogram_job.json", "-n", count, "-c", 0),
             *("--particle-diameter", 2 * radius, *extra),
         )
         times = {"search_s": int(rotations) / float(rate), "command_s": match + extraction, "match_s": match}
-        row = {"options": " ".join([*options, *extra]), "rotations": int(rotations), **times}
+        row = {"options": " ".join([*args.pytom, *extra]), "rotations": int(rotations), **times}
         rows.append(row | case.judged(scratch / "tomogram_particles.star"))
     return rows
 
@@ -195,10 +203,12 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", help="to simulate a tomogram of, if the folder has none")
     parser.add_argument("--defocus", type=float, default=3.0)
-    parser.add_argument("--angle", type=float, help="by default jaxfit's own, and 7° for pytom")
+    parser.add_argument("--angle", type=float, help="jaxfit's step between rotations")
+    parser.add_argument("--pytom-angle", type=float, default=8, help="8° gives as many as jaxfit's 7°")
     parser.add_argument("--parts", nargs="+", choices=["jaxfit", "pytom", "fft"], default=["jaxfit", "pytom"])
     parser.add_argument("--pytom", nargs="*", default=["spectral-whitening"], help="its flags, without --")
     parser.add_argument("--tophat", action="store_true", help="also extract with pytom's top-hat filter")
+    parser.add_argument("--spare", type=float, default=1.0, help="times the true number that pytom extracts")
     parser.add_argument("--output", type=Path, default=Path("outputs/picking.csv"))
     args = parser.parse_args()
     if not (args.folder / "tomogram.mrc").exists():
@@ -209,7 +219,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         parts = {
             "jaxfit": lambda: [jaxfit_row(case, Path(scratch))],
-            "pytom": lambda: pytom_rows(case, Path(scratch), args.pytom, args.tophat),
+            "pytom": lambda: pytom_rows(case, Path(scratch), args),
             "fft": lambda: [fft_row(case)],
         }
         for part in args.parts:

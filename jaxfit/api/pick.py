@@ -26,6 +26,7 @@ from jaxfit.jobs.tile_search import Particle, binning_for
 from jaxfit.maps.simulation import density_of
 from jaxfit.maps.tomogram import Imaging
 from jaxfit.models.body import Body, body_of_atoms
+from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.runtime import exchange
 from jaxfit.runtime.monitor import Monitor
@@ -35,6 +36,7 @@ MOST_DEFOCUS_UM = 30.0  # more was meant in nm or Å
 VOLTAGES_KV = (60.0, 3000.0)
 ANGLES_DEG = (2.0, 60.0)
 MASK_MISFIT = 2  # voxels by which a binned mask's box may differ from the tomogram's
+WIDEST_TEMPLATE = 1000.0  # Å; a wider map that is over half as wide as the tomogram is another tomogram
 SYMMETRY_DETAIL = 1 / 6  # the resolution at which a model's axes are found, as a share of its radius
 
 
@@ -98,8 +100,9 @@ def pick(
         imagings = _imagings(len(sources), tilts, defocus, voltage, dose, phase_flipped=phase_flipped)
         inputs = _checked_inputs(sources, imagings, _for_each(mask, len(sources), "masks"), voxel_size)
         finest = min(one.header.voxel_size for one in inputs)
-        body, name = _load_body(model, chains, min_plddt, finest, log)
-    particle = Particle(body, name, np.eye(3)[None])
+        loaded = load_model_or_map(model, chains, min_plddt)
+        body = _body_of(loaded, inputs[0].header, finest, log)
+    particle = Particle(body, loaded.name, np.eye(3)[None])
     for one in inputs:
         particle.require_room(one.header)
     particle = _with_symmetry(particle, symmetry, log)
@@ -209,7 +212,7 @@ def _checked_inputs(
     for header, mask in zip(headers, masks, strict=True):
         if mask is not None:
             _check_mask(read_mask(mask, voxel_size=1.0), header)
-    return list(map(_Input, sources, headers, _names(sources), imagings, masks))
+    return list(map(_Input, sources, headers, tomogram_names(sources), imagings, masks))
 
 
 def _check_mask(mask: DensityMap, tomogram: DensityMap) -> None:
@@ -226,7 +229,7 @@ def _check_mask(mask: DensityMap, tomogram: DensityMap) -> None:
         )
 
 
-def _names(sources: list[MapSource]) -> list[str]:
+def tomogram_names(sources: Sequence[MapSource]) -> list[str]:
     """Each file's stem. Where those repeat, its folder goes in front, and if need be a number behind."""
     paths = [Path(one.name if isinstance(one, DensityMap) else one) for one in sources]
     stems = [re.sub(r"\.[A-Za-z]\w*$", "", bare_name(path.name)) for path in paths]
@@ -246,24 +249,22 @@ def _names(sources: list[MapSource]) -> list[str]:
     return names
 
 
-def _load_body(
-    source: ModelSource | DensityMap,
-    chains: Sequence[str] | None,
-    min_plddt: float | None,
-    voxel_size: float,
-    log: RunLog,
-) -> tuple[Body, str]:
-    model = load_model_or_map(source, chains, min_plddt)
+def _body_of(model: AtomicModel | DensityMap, tomogram: DensityMap, voxel_size: float, log: RunLog) -> Body:
     log.monitor.add_inputs(model)
     log.details["model"] = model.name
     if not isinstance(model, DensityMap):
         log.hold(model.warnings)
-        return body_of_atoms(model), model.name
+        return body_of_atoms(model)
+    own, searched = (max(one.values_zyx.shape) * one.voxel_size for one in (model, tomogram))
+    if own > searched / 2 and own > WIDEST_TEMPLATE:
+        raise InputError(
+            f"{model.name} is {own:,.0f} Å wide, like a tomogram; name the particle's model or map last"
+        )
     plain = without_contrast_warning(model)
     if plain.warnings != model.warnings:  # dark, as templates for other programs are
         plain = replace(plain, values_zyx=-plain.values_zyx)
     log.hold(plain.warnings)
-    return body_of_map(plain, 2 * max(voxel_size, plain.voxel_size)), model.name
+    return body_of_map(plain, 2 * max(voxel_size, plain.voxel_size))
 
 
 def _with_symmetry(particle: Particle, name: str | None, log: RunLog) -> Particle:

@@ -4,11 +4,11 @@ import argparse
 import math
 from contextlib import nullcontext
 
-import jaxfit
+from jaxfit.api.pick import pick, tomogram_names
 from jaxfit.cli.job import monitored
 from jaxfit.cli.terminal import print_table
 from jaxfit.output.folder import named_paths, reserved_folder
-from jaxfit.output.picks import PICK_FILES, STAR
+from jaxfit.output.picks import PICK_FILES, STAR, score_file
 from jaxfit.output.results import write_result
 from jaxfit.output.saved_state import clear_state
 from jaxfit.runtime import devices
@@ -24,13 +24,14 @@ def run_pick(args: argparse.Namespace) -> None:
     options |= {"chains": args.chain, "phase_flipped": not args.no_phase_flip}
     is_first, outputs = (
         devices.is_first_process(),
-        [*PICK_FILES, *([] if args.no_report else ["report.html"])],
+        [*PICK_FILES, *map(score_file, tomogram_names(args.tomograms))],
     )
+    outputs += [] if args.no_report else ["report.html"]
     inputs = named_paths(args.tomograms, args.model, args.tilts, args.dose, args.mask)
     reserved = reserved_folder(args.directory, overwrite=args.overwrite, outputs=outputs, inputs=inputs)
     watched = monitored(args, speaks=is_first, saves=len(args.tomograms) > 1)
     with reserved if is_first else nullcontext(), watched as monitor:
-        result = jaxfit.pick(args.tomograms, args.model, args.tilts, **options, _monitor=monitor)
+        result = pick(args.tomograms, args.model, args.tilts, **options, _monitor=monitor)
         monitor.close_bar()
         if not is_first:  # it leaves the state, which the first still needs if it fails to write
             return

@@ -40,7 +40,7 @@ def write_pick_files(
     write_map(result.template, folder / "template.mrc")
     write_map(result.average, folder / "average.mrc")
     for one in result.tomograms:
-        write_sparse_mrc(one.exact_scores, folder / _score_file(one))
+        write_sparse_mrc(one.exact_scores, folder / score_file(one.name))
     if report:
         from jaxfit.output.report.picks import write_pick_page
 
@@ -72,8 +72,8 @@ def _rows(picks: Picks) -> list[dict[str, object]]:
     ]
 
 
-def _score_file(picks: Picks) -> str:
-    return f"{picks.name}_scores.mrc"
+def score_file(name: str) -> str:
+    return f"{name}_scores.mrc"
 
 
 def _record(picks: Picks) -> dict[str, object]:
@@ -85,6 +85,6 @@ def _record(picks: Picks) -> dict[str, object]:
         "cut_off": picks.cut_off if math.isfinite(picks.cut_off) else None,
         "picks": len(picks.scores),
         "false_share": picks.false_share,
-        "score_map": _score_file(picks),
+        "score_map": score_file(picks.name),
         **picks.details,
     }

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.maps.band import Band, as_kernel, ball, leftover, patch_terms, score_of, shifted, template_terms
-from jaxfit.ops.arrays import EitherArray, XpArray, round_down_to_power_of_two
+from jaxfit.ops.arrays import EitherArray, XpArray, computed_once, round_down_to_power_of_two
 from jaxfit.ops.filters import transform_axes
 from jaxfit.ops.sampling import box_offsets
 from jaxfit.ops.so3 import uniform_rotations
@@ -188,7 +188,8 @@ def whiten(matching: Matching, tile_zyx: jax.Array, tiling: Tiling) -> tuple[jax
     whitened_zyx = jnp.fft.irfftn(cropped, tiling.shape_zyx, norm="ortho")
 
     weights = ball(tiling.box) ** 2
-    squares = _correlated(jnp.fft.rfftn(whitened_zyx**2), jnp.asarray(weights / weights.sum()), tiling)
+    ball_zyx = computed_once(jnp.asarray(weights / weights.sum()))  # or the compiler itself transforms it
+    squares = _correlated(jnp.fft.rfftn(whitened_zyx**2), ball_zyx, tiling)
     return fine_zyx, whitened_zyx, squares / matching.usual_variance
 
 

@@ -135,6 +135,12 @@ def test_a_bad_second_tomogram_is_refused_before_the_first_is_searched(tmp_path,
         pick([simulated().tomogram, tmp_path / "absent.mrc"])
 
 
+def test_a_forgotten_model_is_noticed():
+    wide = replace(simulated().tomogram, voxel_size=20.0)
+    with pytest.raises(jaxfit.InputError, match="like a tomogram"):
+        pick(wide, template=wide)
+
+
 @slow
 def test_the_scores_and_the_best_peaks_are_those_of_the_plain_fft_search():
     particle = Particle(body_of_atoms(model()), "lump", np.eye(3)[None])
