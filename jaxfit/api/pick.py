@@ -119,10 +119,8 @@ def pick(
             tomogram, one.imaging, mask_zyx, particle, template, options, log.monitor
         )
         log.warn(warnings)
-        return replace(picks, name=one.name, details={"file": tomogram.name, **picks.details}), [
-            *tomogram.warnings,
-            *warnings,
-        ]
+        named = replace(picks, name=one.name, details={"file": tomogram.name, **picks.details})
+        return named, [*tomogram.warnings, *warnings]
 
     with jax.enable_x64(False):
         found, warnings = zip(*exchange.share_out(picks_of, inputs, PARTS_OF_PICKS), strict=True)

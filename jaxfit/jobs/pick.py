@@ -24,6 +24,7 @@ from jaxfit.search.tomogram import Peaks
 SEPARATION = 3.1
 LEAST_SEPARATION_VOXELS = 3
 CLEAR_RATIO, CLEAR_LEAD = 1.1, 1.0  # of one hand's score over the other's; together, noise seldom gives them
+CLEAR_HEIGHT = 2.0  # above the noise's ceiling; other molecules, which have hands too, seldom score so high
 MOST_AVERAGED = 256  # picks of one tomogram
 SLICES, SLICE_PIXELS = 3, 640
 _AXIS_NAMES = "zyx"
@@ -48,8 +49,10 @@ class _Found(NamedTuple):
     hands: np.ndarray  # (2, places): the scores of the particle and of its mirror image, where both are known
 
     def wins(self) -> dict[str, int]:
-        """For each hand, at how many places it is above the noise and clearly the better."""
-        is_clear = self.hands > np.maximum(CLEAR_RATIO * self.hands[::-1] + CLEAR_LEAD, self.ceiling)
+        """For each hand, at how many places it is well above the noise, and clearly the better."""
+        is_clear = self.hands > np.maximum(
+            CLEAR_RATIO * self.hands[::-1] + CLEAR_LEAD, self.ceiling + CLEAR_HEIGHT
+        )
         return dict(zip(("given", "mirrored"), is_clear.sum(1).tolist(), strict=True))
 
     def favours(self, hand: str, other: str) -> bool:
