@@ -32,7 +32,7 @@ from jaxfit.io.tilts import read_tilts
 from jaxfit.jobs.pick import template_density
 from jaxfit.jobs.pick_results import PickResult
 from jaxfit.jobs.tile_search import Particle, make_plan
-from jaxfit.maps.band import as_kernel, ball, make_band, template_terms
+from jaxfit.maps.band import Band, as_kernel, ball, make_band, template_terms
 from jaxfit.maps.tomogram import AMPLITUDE_CONTRAST, Imaging, whitening
 from jaxfit.models.body import body_of_atoms
 from jaxfit.ops.arrays import fft_size
@@ -41,7 +41,6 @@ from jaxfit.search.peaks import keep_many_apart
 from jaxfit.studies.tomograms import USUAL_IMAGING, Simulated, agreement, simulate_tomogram
 
 TOLERANCE = 50.0  # Å
-FFT_BATCH = 4  # rotations; each takes several copies of the tomogram
 COMPARED_VOXELS = 50_000  # the best of a score map, among which its best peaks lie
 
 
@@ -121,16 +120,9 @@ def pytom_rows(case: Case, scratch: Path, args: argparse.Namespace) -> list[dict
     jaxfit.write_map(jaxfit.DensityMap(dark, case.voxel_size), scratch / "template.mrc")
     mask = "-b", len(template.values_zyx), "-r", round(radius / case.voxel_size), "-s", 1
     run("pytom_create_mask.py", *mask, "--voxel-size", case.voxel_size, "-o", scratch / "mask.mrc")
+    files = "-v", case.path, "-t", scratch / "template.mrc", "-m", scratch / "mask.mrc"
     match, said = run(
-        *(
-            "pytom_match_template.py",
-            "-v",
-            case.path,
-            "-t",
-            scratch / "template.mrc",
-            "-m",
-            scratch / "mask.mrc",
-        ),
+        *("pytom_match_template.py", *files),
         *("-d", scratch, "-g", 0, "--angular-search", args.pytom_angle, "-a", case.tilts),
         *("--defocus", case.defocus, "--voltage", 300, "--spherical-aberration", 2.7),
         *("--amplitude-contrast", AMPLITUDE_CONTRAST, "--tomogram-ctf-model", "phase-flip"),
@@ -166,14 +158,17 @@ def plain_scores(
     filtered = whitening(jnp.asarray(noise.power), plan.sign, shape_zyx=padded.shape, axes=noise.imaging.axes)
     terms = jnp.fft.rfftn(padded) * filtered
 
-    def score_volume(rotation: jax.Array) -> jax.Array:
-        return sums_by_fft(
-            terms[None], as_kernel(band, template_terms(band, rotation), box), 0, shape_zyx=shape
-        )
+    @jax.jit
+    def best_of_all(terms: jax.Array, band: Band, rotations: jax.Array) -> jax.Array:
+        def improve(best: jax.Array, rotation: jax.Array) -> tuple[jax.Array, None]:
+            kernel = as_kernel(band, template_terms(band, rotation), box)
+            return jnp.maximum(best, sums_by_fft(terms[None], kernel, 0, shape_zyx=shape)), None
+
+        return jax.lax.scan(improve, jnp.full(shape, -jnp.inf, np.float32), rotations)[0]
 
     weights, squares = ball(box) ** 2, jnp.fft.rfftn(jnp.fft.irfftn(terms, padded.shape) ** 2)
     variances = sums_by_fft(squares[None], weights / weights.sum(), 0, shape_zyx=shape) / noise.variance(1)
-    best = jaxfit.exhaustive_search(score_volume, plan.rotations, batch_size=FFT_BATCH).scores
+    best = best_of_all(terms, band, plan.rotations.astype(np.float32))
     return best / np.sqrt(np.maximum(variances, 1))
 
 

@@ -13,7 +13,7 @@ from jaxfit.settings import Settings
 from jaxfit.studies.structures import SYNTHETIC
 from jaxfit.studies.study import Options, Row, Study, digest, grid, levels, select
 from jaxfit.studies.style import draw_shares
-from jaxfit.studies.synthetic import synthetic_chain
+from jaxfit.studies.synthetic import synthetic_chain, synthetic_hexamer
 from jaxfit.studies.tomograms import USUAL_IMAGING, Simulated, agreement, simulate_tomogram
 
 TOLERANCE_RADII = 0.7  # of gyration, within which a pick is right
@@ -35,10 +35,9 @@ def plan(options: Options) -> Study:
     if not isinstance(box := options["box"], list) or len(box) != 3:
         raise InputError(f"box is {box!r}; give the voxels along x, y and z, as [84,84,60]")
     shape_zyx = [Options(box=side).count("box", least=32) for side in box[::-1]]
-    residues = options.count("residues", least=20)
-    model, decoy = (
-        model_from_structure(synthetic_chain(residues, seed=fold), name="synthetic chain") for fold in (1, 2)
-    )
+    residues = options.count("residues", least=120)
+    model = model_from_structure(synthetic_chain(residues, seed=1), name="synthetic chain")
+    decoy = model_from_structure(synthetic_hexamer(residues // 6), name="ring")
     if (source := options.text("structure")) not in (None, SYNTHETIC):
         model = read_model(str(source))
     tolerance_voxels = TOLERANCE_RADII * body_of_atoms(model).gyration_radius / voxel_size
