@@ -20,7 +20,7 @@ import numpy as np
 
 from jaxfit.maps.band import Band, as_kernel, ball, leftover, patch_terms, score_of, shifted, template_terms
 from jaxfit.ops.arrays import EitherArray, XpArray, computed_once, round_down_to_power_of_two
-from jaxfit.ops.filters import transform_axes
+from jaxfit.ops.filters import blur, transform_axes
 from jaxfit.ops.sampling import box_offsets
 from jaxfit.ops.so3 import uniform_rotations
 from jaxfit.ops.spectra import frequencies
@@ -40,6 +40,7 @@ MIRRORED_SHARE = 4  # and one in so many of those
 AVERAGED_ROTATIONS = 64  # for the shape of the score's peak, and of the template's spectrum
 LEAST_CURVATURE = 0.02  # of the greatest, so that a round particle is not spun
 MOST_PENALTY = 2.0  # see `_judged`
+LOUD, LOUDNESS_SIGMA = 2.5, 2.0  # a ratio of powers that noise never reaches over so many voxels
 _AROUND_ZYX = box_offsets((3, 3, 3)).T.astype(np.int32)
 
 
@@ -243,7 +244,7 @@ def _patches(band: Band, values_zyx: jax.Array, centres_zyx: jax.Array, box: int
     """`patch_terms` (centres, terms) round some voxels of a tile."""
 
     def of_centre(centre_zyx: jax.Array) -> jax.Array:
-        return patch_terms(band, jax.lax.dynamic_slice(values_zyx, centre_zyx - box // 2, (box,) * 3))
+        return patch_terms(band, _box_at(values_zyx, centre_zyx, box))
 
     return jax.lax.map(of_centre, centres_zyx, batch_size=_even_batch(len(centres_zyx), at_once().patches))
 
@@ -282,43 +283,52 @@ def _refined(
     hands: np.ndarray,
     tiling: Tiling,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The scores, rotations and positions in the tile, after `minimise`. A hand of 1 inverts the patch."""
+    """The scores, rotations and positions in the tile, after `minimise`. A hand of 1 is the mirror image."""
     band, box, centres_zyx = matching.fine_band, tiling.fine_box, jnp.rint(starts_zyx)
 
     def refine(batch: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        patches, start = batch[0], about_centres(batch[1], batch[2], matching.step_basis)
+        centres_zyx, signs, rotations, shifts_xyz = batch
+        boxes = jax.vmap(partial(_box_at, fine_zyx, box=box))(centres_zyx)
+        patches = jax.vmap(partial(patch_terms, band))(boxes)
 
-        def misfits(poses: RigidPoses) -> jax.Array:
-            return -score_of(_posed(band, poses, box), patches)
+        def templates(poses: RigidPoses) -> jax.Array:
+            terms = _posed(band, poses, box)
+            return jax.lax.complex(terms.real, signs * terms.imag)  # a mirror image, with its shift
 
-        best, losses = minimise(
-            [misfits], start, optimiser=peak_ascent(), steps=REFINEMENT_STEPS, independent=True
-        )
-        leftovers = leftover(patches, _posed(band, best, box), matching.shares, box)
-        return _judged(-losses, leftovers), best.rotations, best.centres_xyz
+        start = about_centres(rotations, signs * shifts_xyz, matching.step_basis)
+        misfits = [lambda poses: -score_of(templates(poses), patches)]
+        best, _ = minimise(misfits, start, optimiser=peak_ascent(), steps=REFINEMENT_STEPS, independent=True)
+        scores = jax.vmap(partial(_judged, matching))(templates(best), patches, boxes)
+        return scores, best.rotations, signs * best.centres_xyz
 
-    patches = _patches(band, fine_zyx, centres_zyx.astype(np.int32), box)
-    size = _even_batch(len(patches), at_once().poses)
-    signs = (1 - 2 * hands[:, None]).astype(starts_zyx.dtype)
-    starts = (
-        jax.lax.complex(patches.real, signs * patches.imag),
-        rotations,
-        signs * (starts_zyx - centres_zyx)[:, ::-1],
-    )
+    size, signs = _even_batch(len(hands), at_once().poses), (1 - 2 * hands[:, None]).astype(starts_zyx.dtype)
+    starts = centres_zyx.astype(np.int32), signs, rotations, (starts_zyx - centres_zyx)[:, ::-1]
     found = jax.lax.map(refine, tuple(one.reshape(-1, size, *one.shape[1:]) for one in starts))
     scores, rotations, shifts_xyz = (one.reshape(-1, *one.shape[2:]) for one in found)
-    return scores, rotations, centres_zyx + signs * shifts_xyz[:, ::-1]
+    return scores, rotations, centres_zyx + shifts_xyz[:, ::-1]
 
 
-def _judged(scores: jax.Array, leftovers: jax.Array) -> jax.Array:
-    """The scores, divided twice by the root of their `leftover`, if that is above 1.
+def _judged(matching: Matching, template: jax.Array, patch: jax.Array, box_zyx: jax.Array) -> jax.Array:
+    """The score, divided twice by the root of its `leftover`, if that is above 1.
 
-    The first time puts them in units of the local noise. That still leaves a gold bead level with a faint
+    The first time puts it in units of the local noise. That still leaves a gold bead level with a faint
     particle. The second is a penalty for what the template does not explain. It has a limit, so that a
     clearer tomogram never gives an imperfect template a lower score.
+
+    A particle should not pay for a bead beside it. So it is also judged without the voxels that are far
+    louder than both the noise and itself, and gets the better of the two scores.
     """
-    spreads = jnp.sqrt(jnp.maximum(leftovers, 1))
-    return scores / (spreads * jnp.minimum(spreads, MOST_PENALTY))
+    band, box = matching.fine_band, len(box_zyx)
+    fitted_zyx = score_of(template, patch) * as_kernel(band, template, box)
+    own_power, other_power = (blur(one**2, LOUDNESS_SIGMA) for one in (fitted_zyx, box_zyx - fitted_zyx))
+    is_quiet = other_power < LOUD * jnp.maximum(matching.usual_variance, own_power.max())
+    patches = jnp.stack([patch, patch_terms(band, box_zyx * is_quiet)])
+    spreads = jnp.sqrt(jnp.maximum(leftover(patches, template, matching.shares, box), 1))
+    return (score_of(template, patches) / (spreads * jnp.minimum(spreads, MOST_PENALTY))).max()
+
+
+def _box_at(values_zyx: jax.Array, centre_zyx: jax.Array, box: int) -> jax.Array:
+    return jax.lax.dynamic_slice(values_zyx, centre_zyx - box // 2, (box,) * 3)
 
 
 def _even_batch(count: int, most: int) -> int:

@@ -332,3 +332,14 @@ def test_small_tiles_give_the_same_picks_and_an_interrupted_search_resumes(
         TILTS[0],
         TILTS[-1],
     ]
+
+
+@slow
+def test_a_particle_beside_something_loud_keeps_its_score():
+    (alone,), values = result().tomograms, simulated().tomogram.values_zyx.copy()
+    index = np.linalg.norm(alone.positions_xyz[:4] - [33, 33, 21], axis=1).argmin()
+    z, y, x = np.rint(alone.positions_xyz[index, ::-1] + [0, 5, 5]).astype(int)
+    values[z, y, x] -= 100 * values.std()
+    (picks,) = pick(with_values(values)).tomograms
+    same = np.linalg.norm(picks.positions_xyz - alone.positions_xyz[index], axis=1) < 1
+    assert picks.scores[same] > 0.6 * alone.scores[index]
