@@ -22,6 +22,7 @@ import gemmi
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import ndimage
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
@@ -173,9 +174,10 @@ def plain_scores(
 
 
 def best_peaks(scores_zyx: np.ndarray, particle: Particle, voxel_size: float, count: int) -> np.ndarray:
-    """Their voxels (count, 3), a radius apart and as far from the faces."""
+    """The best local maxima (count, 3), a radius apart and as far from the faces."""
     margin = int(np.ceil(particle.radius / voxel_size))
     inner = np.asarray(scores_zyx)[(slice(margin, -margin),) * 3]
+    inner = np.where(inner < ndimage.maximum_filter(inner, 3), 0, inner)
     best = np.argpartition(-inner, min(COMPARED_VOXELS, inner.size - 1), axis=None)[:COMPARED_VOXELS]
     voxels = np.transpose(np.unravel_index(best[np.argsort(-inner.flat[best])], inner.shape))
     return margin + voxels[keep_many_apart(voxels, margin)[:count]]

@@ -78,8 +78,9 @@ class Peaks(NamedTuple):
     rotations: XpArray  # (peaks, 3, 3), of the body's frame
     positions_zyx: XpArray  # (peaks, 3), in the tomogram's voxels
     mirrored_scores: XpArray  # likewise for the mirror image, or −inf where that was not refined
-    grid_voxels_zyx: XpArray  # (peaks, NEIGHBOURS, 3), on the search grid
-    grid_scores: XpArray  # (peaks, NEIGHBOURS): the best of all rotations there
+    # For the score map: each peak's own voxels on the search grid, and a further one of a strong peak's.
+    grid_voxels_zyx: XpArray  # (peaks, NEIGHBOURS + 1, 3)
+    grid_scores: XpArray  # (peaks, NEIGHBOURS + 1): the best of all rotations there
 
 
 def at_once() -> AtOnce:
@@ -151,13 +152,20 @@ def search_tile(matching: Matching, batch: tuple[jax.Array, ...], *, tiling: tup
     fine_zyx, whitened_zyx, variances_zyx = whiten(matching, tile_zyx, tiling)
     scales_zyx = jax.lax.rsqrt(jnp.maximum(variances_zyx, 1))
     estimates_zyx = jnp.where(allowed_zyx, _estimates(matching, whitened_zyx, tiling) * scales_zyx, -jnp.inf)
-    voxels_zyx, are_real = _best_voxels(estimates_zyx, count)
+    around_zyx, heights = _around_peaks(estimates_zyx, count)
+    voxels_zyx, are_real = around_zyx[:, :NEIGHBOURS], jnp.isfinite(heights[:, :NEIGHBOURS])
 
-    patches = _patches(matching.band, whitened_zyx, voxels_zyx.reshape(-1, 3) + tiling.halo, tiling.box)
-    scores, rotations = (
-        one.reshape(2, count, NEIGHBOURS, *one.shape[2:]) for one in _exact(matching, patches)
+    # The score map also gets the best of the other voxels, so that it shows the very top of each strong peak.
+    heights, others = jax.lax.top_k(heights[:, NEIGHBOURS:].ravel(), count // REFINED_SHARE)
+    top_zyx = around_zyx[:, NEIGHBOURS:].reshape(-1, 3)[others]
+    scored_zyx = jnp.concatenate([top_zyx, voxels_zyx.reshape(-1, 3)])
+    scores, rotations = _exact(
+        matching, _patches(matching.band, whitened_zyx, scored_zyx + tiling.halo, tiling.box)
     )
-    scores = jnp.where(are_real, scores * scales_zyx[tuple(jnp.moveaxis(voxels_zyx, -1, 0))], -jnp.inf)
+    scores *= scales_zyx[tuple(scored_zyx.T)]
+    top_scores = jnp.where(jnp.isfinite(heights), scores[0, : len(top_zyx)], -jnp.inf)
+    scores = jnp.where(are_real, scores[:, len(top_zyx) :].reshape(2, count, NEIGHBOURS), -jnp.inf)
+    rotations = rotations[:, len(top_zyx) :].reshape(2, count, NEIGHBOURS, 3, 3)
 
     # The best by either hand are refined, and the very best of those as mirror images too.
     kept = jax.lax.top_k(scores.max((0, 2)), count // REFINED_SHARE)[1]
@@ -174,8 +182,8 @@ def search_tile(matching: Matching, batch: tuple[jax.Array, ...], *, tiling: tup
         rotations=rotations[: len(kept)],
         positions_zyx=positions_zyx[: len(kept)] + (corner_zyx - tiling.halo) / tiling.shrinking,
         mirrored_scores=jnp.pad(mirrored, (0, len(kept) - len(mirrored)), constant_values=-jnp.inf),
-        grid_voxels_zyx=voxels_zyx[kept] + corner_zyx,
-        grid_scores=scores[0, kept],
+        grid_voxels_zyx=jnp.concatenate([voxels_zyx[kept], top_zyx[:, None]], axis=1) + corner_zyx,
+        grid_scores=jnp.concatenate([scores[0, kept], top_scores[:, None]], axis=1),
     )
 
 
@@ -227,17 +235,19 @@ def _estimates(matching: Matching, whitened_zyx: jax.Array, tiling: Tiling) -> j
     return estimates.ravel()[:voxel_count].reshape(tiling.core_zyx).astype(whitened_zyx.dtype)
 
 
-def _best_voxels(estimates_zyx: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The best voxels (peaks, NEIGHBOURS, 3) about the best peaks, and which of them are no padding."""
+def _around_peaks(estimates_zyx: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The voxels (peaks, 27, 3) about the best peaks, best first; and their estimates, −inf for padding."""
     bordered = jnp.pad(estimates_zyx, 1, constant_values=-jnp.inf)
     highest_zyx = jax.lax.reduce_window(bordered, -np.inf, jax.lax.max, (3, 3, 3), (1, 1, 1), "VALID")
     heights, peaks = jax.lax.top_k(
         jnp.where(estimates_zyx < highest_zyx, -jnp.inf, estimates_zyx).ravel(), count
     )
     around_zyx = jnp.stack(jnp.unravel_index(peaks, estimates_zyx.shape), axis=1)[:, None] + _AROUND_ZYX
-    estimates, chosen = jax.lax.top_k(bordered[tuple(jnp.moveaxis(around_zyx + 1, -1, 0))], NEIGHBOURS)
-    voxels_zyx = jnp.take_along_axis(around_zyx, chosen[..., None], axis=1)
-    return voxels_zyx, jnp.isfinite(heights[:, None] + estimates)
+    estimates = jnp.where(
+        jnp.isfinite(heights[:, None]), bordered[tuple(jnp.moveaxis(around_zyx + 1, -1, 0))], -jnp.inf
+    )
+    estimates, order = jax.lax.top_k(estimates, len(_AROUND_ZYX))
+    return jnp.take_along_axis(around_zyx, order[..., None], axis=1), estimates
 
 
 def _patches(band: Band, values_zyx: jax.Array, centres_zyx: jax.Array, box: int) -> jax.Array:
