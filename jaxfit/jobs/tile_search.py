@@ -34,7 +34,7 @@ LEAST_RADIUS = 2.0  # voxels; a smaller particle has no shape
 STEP_VOXELS = 1.6  # how far a step between rotations moves the particle's rim; refinement makes up the rest
 ESTIMATED_ROTATIONS = 2048  # more find no more particles, unless the rank is raised too
 # A tile has a peak for each such volume, in units of the product of the particle's three standard deviations.
-# Half of the peaks are refined, and touching ellipsoids would have 73 each.
+# Half of the peaks are refined, so there is room for ellipsoids that fill half of the tile.
 PEAK_VOLUME = 48
 LEAST_PEAK_VOXELS = 500  # for a tiny or thin particle, which would otherwise make most voxels a peak
 LEAST_PEAKS = 128  # of a tile, since one bead or membrane makes dozens

@@ -7,5 +7,6 @@ fft.py         the engines `fft` and `pruned`, which run that loop; texture.py m
 lowrank/       the engine `lowrank`, which does not
 peaks.py       from the best scores to a list of positions
 rough.py       the first pass of a screen, for many templates at once
+tomogram.py    the search of one tile of a tomogram, which tiles.py cuts
 half_turns.py  the symmetry of a grid, by which `lowrank` and rough.py score four rotations as one
 """
