@@ -72,7 +72,9 @@ class Screener:
         """The first pass of one decoy for each body."""
         decoys = list(map(decoy_of, bodies, count(first_seed)))
         named = zip(map(str, count()), in_order(self.sketcher, decoys, task_count()), strict=False)
-        return [found for batch in self.first_pass(named) for found in batch.values()]
+        found = [row for batch in self.first_pass(named) for row in batch.values()]
+        self.offer_state()
+        return found
 
     def offer_state(self) -> None:
         self._saved.offer()

@@ -124,4 +124,5 @@ def shifted(band: Band, terms: jax.Array, shift_xyz: jax.Array, box: int) -> jax
 def as_kernel(band: Band, terms: jax.Array, box: int) -> jax.Array:
     """The box whose sum of products with any patch is the score of these terms with the patch's."""
     empty = jnp.zeros((box,) * 3, terms.real.dtype)
-    return jax.grad(lambda patch: score_of(terms, patch_terms(band, patch)))(empty)
+    transposed = jax.linear_transpose(lambda patch: score_of(terms, patch_terms(band, patch)), empty)
+    return transposed(jnp.ones((), empty.dtype))[0]

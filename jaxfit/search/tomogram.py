@@ -38,6 +38,7 @@ REFINEMENT_STEPS = 10
 REFINED_SHARE = 2  # one peak in so many, by their exact scores
 MIRRORED_SHARE = 4  # and one in so many of those
 AVERAGED_ROTATIONS = 64  # for the shape of the score's peak, and of the template's spectrum
+SMALL_STEP = 0.005  # in radians or voxels; even the rim then moves by under a tenth of a voxel
 LEAST_CURVATURE = 0.02  # of the greatest, so that a round particle is not spun
 MOST_PENALTY = 2.0  # see `_judged`
 LOUD, LOUDNESS_SIGMA = 2.5, 2.0  # a ratio of powers that noise never reaches over so many voxels
@@ -131,7 +132,8 @@ def _curvature_and_shares(band: Band, rotations: jax.Array, *, box: int) -> tupl
     def templates(step: jax.Array) -> jax.Array:
         return _posed(band, poses.moved(poses.no_step() + step), box).ravel()
 
-    slopes = jax.jacfwd(templates)(jnp.zeros(6, rotations.dtype)).T
+    steps = SMALL_STEP * jnp.eye(6, dtype=rotations.dtype)
+    slopes = (jax.vmap(templates)(steps) - jax.vmap(templates)(-steps)) / (2 * SMALL_STEP)
     shares = (abs(_posed(band, poses, box)) ** 2).mean(0)
     return score_of(slopes[:, None], slopes) / len(rotations), shares
 
