@@ -25,6 +25,7 @@ from jaxfit.refine.bending import Softness
 from jaxfit.runtime import threads
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.sequences.checks import check_sequences
+from jaxfit.sequences.profiles import blank_profiles
 from jaxfit.settings import Settings
 
 IDENTIFIED, ONE_OF_THESE, RELATIVE, NONE_OF_THESE = (
@@ -121,11 +122,11 @@ def ask_side_chains(
 
 
 def _built(job: Job, molecule: Molecule, contender: Contender) -> Contender:
+    if not blank_profiles([molecule.model]):  # it has no side chains to ask about
+        return contender
     (bent,) = job.settle([as_given(molecule).moved(*contender.move)], BENDING)
     with job.monitor.stage("sequence"):
         chains = check_sequences(job.target, [bent.model()])
-    if not chains:  # it has no side chains to ask about
-        return contender
     return contender._replace(sequence=joint_verdict(chains), nats=sum(chain.nats for chain in chains))
 
 
