@@ -82,6 +82,7 @@ AMBIGUOUS = (
 )
 # The best wrong pose of a search reaches a Fisher's z of about this + that × ln(samples), on the same set.
 CHANCE_OFFSET, CHANCE_SLOPE = 1.8, 0.72
+FEWEST_SAMPLES = 8  # a pose has six parameters and a correlation two, so a smaller body fits anywhere
 
 # Of a sampled pose. docs/crosslinks.md says how these were chosen.
 PRECISE, DETERMINED = 5.0, 10.0  # Å; the widest precisions of a confident and of an ambiguous body
@@ -154,7 +155,7 @@ def significances(support: Support, mass: float, resolution: float) -> np.ndarra
 
 def weigh_evidence(ranking: Ranking, support: Support, mass: float, resolution: float) -> Evidence:
     shares_of_best = support.well_fitting / max(support.well_fitting[0], 1e-6)
-    over_chance = significances(support, mass, resolution)
+    over_chance = significances(support, mass, resolution) * (_samples(mass, resolution) >= FEWEST_SAMPLES)
     return Evidence(
         ranking.z_scores, ranking.leads, ranking.relative_leads, over_chance, shares_of_best, support.shares
     )
