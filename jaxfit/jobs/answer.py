@@ -114,19 +114,19 @@ def ask_side_chains(
         for one in site.contenders
     ][:MOST_BUILT]
     molecules = {one.name: molecule_of(one.name) for one in wanted}
-    job = Job(list(molecules.values()), target, target, None, lambda: None, (), Settings(), 0, monitor)
-    found = threads.side_by_side(lambda one: _built(replace(job), molecules[one.name], one), wanted)
+    found = threads.side_by_side(lambda one: _built(one, molecules[one.name], target, monitor), wanted)
     built = {id(one): new for one, new in zip(wanted, found, strict=True)}
     asked = ([built.get(id(one), one) for one in site.contenders] for site in sites)
     return [Site(tuple(sorted(own, key=lambda one: np.nan_to_num(-one.nats, nan=np.inf)))) for own in asked]
 
 
-def _built(job: Job, molecule: Molecule, contender: Contender) -> Contender:
+def _built(contender: Contender, molecule: Molecule, target: Target, monitor: Monitor) -> Contender:
     if not blank_profiles([molecule.model]):  # it has no side chains to ask about
         return contender
+    job = Job([molecule], target, target, None, lambda: None, (), Settings(), 0, monitor)
     (bent,) = job.settle([as_given(molecule).moved(*contender.move)], BENDING)
-    with job.monitor.stage("sequence"):
-        chains = check_sequences(job.target, [bent.model()])
+    with monitor.stage("sequence"):
+        chains = check_sequences(target, [bent.model()])
     return contender._replace(sequence=joint_verdict(chains), nats=sum(chain.nats for chain in chains))
 
 

@@ -19,7 +19,7 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from jaxfit.chemistry.results import AGREES, COARSEST_TESTED, joint_verdict
 from jaxfit.jobs.hinges import Hinges
 from jaxfit.jobs.job import Job
-from jaxfit.jobs.judge import CLEAR_NATS, fisher_z
+from jaxfit.jobs.judge import CLEAR_NATS, doubted, fisher_z
 from jaxfit.jobs.selection import Candidate
 from jaxfit.maps.support import noise_variance
 from jaxfit.models.domains import Domain
@@ -103,6 +103,14 @@ def contest(job: Job, placements: Sequence[Placement], fits: Sequence[Candidate]
             if margin < max(CLEAR_NATS * holder.copies, CLEAR_SHARE * explained[site]):
                 outcome.rivals[placed] = closest
     return outcome
+
+
+def in_doubt(placement: Placement, rival: str = "") -> Placement:
+    """No longer confident, since it may be another protein: the rival, if one was given."""
+    finding = placement.finding
+    return replace(
+        placement, finding=finding._replace(verdict=doubted(finding.verdict), rival=rival or finding.rival)
+    )
 
 
 def _rivals(

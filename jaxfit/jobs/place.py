@@ -23,12 +23,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.jobs.contest import contest, lesser_copies
+from jaxfit.jobs.contest import contest, in_doubt, lesser_copies
 from jaxfit.jobs.diagnosis import Diagnosis, explain_failure
 from jaxfit.jobs.fit import Fit, quick_fit
 from jaxfit.jobs.hinges import Hinges, second_halves, untied_where_broken
 from jaxfit.jobs.job import Job
-from jaxfit.jobs.judge import SAME_SHAPE, STANDS_OUT, doubted, shares_in_density
+from jaxfit.jobs.judge import SAME_SHAPE, STANDS_OUT, shares_in_density
 from jaxfit.jobs.refusals import (
     LEAST_SUPPORTED,
     NO_ROOM,
@@ -188,7 +188,8 @@ class _Placer:
             while self._place_confident([part for part in self._wanted() if part.molecule in losers]):
                 pass
             placements = self.placements
-        return [_with_rival(one, outcome.rivals.get(one)) for one in outcome.placements]
+        rivals = outcome.rivals
+        return [in_doubt(one, rivals[one].name) if one in rivals else one for one in outcome.placements]
 
     def _wanted(self, rank: int = 0, *, needs_room: bool = True) -> list[Part]:
         """Of each molecule that may have more copies, the part of this rank if it is worth a search."""
@@ -398,10 +399,3 @@ class _Placer:
             self._dismissed.append((new[placement], objection))
             self.refusals[placement.molecule] = [Refusal(objection)]
         return [one for one in placements if one not in wrong]
-
-
-def _with_rival(placement: Placement, rival: Molecule | None) -> Placement:
-    if rival is None:
-        return placement
-    finding = placement.finding
-    return replace(placement, finding=finding._replace(verdict=doubted(finding.verdict), rival=rival.name))
