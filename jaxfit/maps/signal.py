@@ -13,18 +13,18 @@ of these are averages over shells. From half maps A and B, N / (S + N) is |A −
 averaged locally in Fourier space, so the gain depends on direction too.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.maps.filters import regrid, resample
-from jaxfit.ops.arrays import fft_size
+from jaxfit.ops.arrays import by_slabs, fft_size
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION, sigma_between
-from jaxfit.ops.spectra import frequencies, spectrum
+from jaxfit.ops.spectra import frequencies, from_spectrum, spectrum
 
 # Frequencies are counted in cycles per resolution length, unless their names say otherwise.
 SHELL_WIDTH = 0.1
@@ -51,30 +51,30 @@ def weigh_by_signal(
     space = _FourierSpace(shape, resolution, density.voxel_size)
     near = regrid(replace(envelope, values_zyx=ops.blur(envelope.values_zyx, 1.5, xp=np)), density)
     allowed = 1 if mask is None else regrid(mask, density)
-    molecule, solvent = allowed * np.clip(3 * near, 0, 1), allowed * np.clip(1 - 10 * near, 0, 1)
+    molecule = allowed * np.clip(3 * near, 0, 1)
 
     total = space.power(density.values_zyx, molecule)
     total_by_shell = space.shell_means(total)
-    gain = space.spread(_equaliser(total_by_shell, resolution))
     if half_maps:
         # They give only the share of noise, since the map itself may have been sharpened or filtered since.
         a, b = (half.values_zyx - np.average(half.values_zyx, weights=molecule) for half in half_maps)
-        both, noise = space.power(a + b, molecule), space.power(a - b, molecule)
-        # Relative to their shells, since an average over a steep fall would be all of its upper end.
-        level = space.spread(space.shell_means(both))
-        local_means = partial(space.local_means, volume=molecule.sum() * density.voxel_size**3)
-        noise_shares = local_means(noise / level) / local_means(both / level)
-        gain /= np.sqrt(local_means(total / space.spread(total_by_shell)))
-        gain *= np.sqrt(np.clip(1 - noise_shares, LEAST_SIGNAL, 1))
-    elif solvent.sum() > LEAST_SOLVENT * molecule.sum():
+        both, noise = cores.each(partial(space.power, window_zyx=molecule), (a + b, a - b))
+        level, volume = space.shell_means(both), molecule.sum() * density.voxel_size**3
+        pairs = (noise, level), (both, level), (total, total_by_shell)
+        noise, both, total = cores.each(lambda pair: space.local_means(*pair, volume), pairs)
+        gain = np.sqrt(np.clip(1 - noise / both, LEAST_SIGNAL, 1) / total)
+    elif (solvent := allowed * np.clip(1 - 10 * near, 0, 1)).sum() > LEAST_SOLVENT * molecule.sum():
         noise_shares = space.shell_means(space.power(density.values_zyx, solvent)) / total_by_shell
         noise_shares[:FIRST_SHELL] = np.minimum(noise_shares[:FIRST_SHELL], noise_shares[FIRST_SHELL])
-        gain *= space.spread(np.sqrt(np.clip(1 - noise_shares, LEAST_SIGNAL, 1)))
+        gain = space.spread(np.sqrt(np.clip(1 - noise_shares, LEAST_SIGNAL, 1)))
+    else:
+        gain = 1
 
     widths = [(border, full - size - border) for full, size in zip(shape, molecule.shape, strict=True)]
-    weighted = np.fft.rfftn(np.pad(density.values_zyx, widths, mode="symmetric")) * gain
+    terms = spectrum(np.pad(density.values_zyx, widths, mode="symmetric"), shape)
+    terms *= gain * space.spread(_equaliser(total_by_shell, resolution))
     inner = tuple(slice(border, border + size) for size in molecule.shape)
-    return replace(density, values_zyx=np.fft.irfftn(weighted, shape, (0, 1, 2))[inner].astype(np.float32))
+    return replace(density, values_zyx=from_spectrum(terms, shape)[inner].astype(np.float32))
 
 
 def _equaliser(total_by_shell: np.ndarray, resolution: float) -> np.ndarray:
@@ -84,51 +84,68 @@ def _equaliser(total_by_shell: np.ndarray, resolution: float) -> np.ndarray:
     return np.sqrt(total_by_shell[first] / total_by_shell[shells])
 
 
-@dataclass(frozen=True)
 class _FourierSpace:
-    """The terms of a real transform of one shape."""
+    """The terms of a real transform of one shape. All cores work on them, a few planes each."""
 
-    shape_zyx: list[int]
-    resolution: float
-    voxel_size: float
+    def __init__(self, shape_zyx: Sequence[int], resolution: float, voxel_size: float) -> None:
+        self.shape_zyx, self.resolution, self.voxel_size = shape_zyx, resolution, voxel_size
+        self.cycles = np.empty((*shape_zyx[:2], shape_zyx[2] // 2 + 1), np.float32)
+        self.cycles = self._of_planes(lambda own: frequencies(np, shape_zyx, own) * (resolution / voxel_size))
+        self.protein_power = self._of_planes(self._protein_power)
 
-    @cached_property
-    def cycles(self) -> np.ndarray:
-        return (frequencies(np, self.shape_zyx) * self.resolution / self.voxel_size).astype(np.float32)
+    def _of_planes(self, terms: Callable[[slice], np.ndarray]) -> np.ndarray:
+        return by_slabs(terms, self.cycles, self.cycles.shape)
 
-    @cached_property
-    def protein_power(self) -> np.ndarray:
+    def _protein_power(self, planes: slice) -> np.ndarray:
         """P, but for a constant factor."""
-        cycles_per_a = np.maximum(self.cycles, SHELL_WIDTH / 2) / self.resolution
-        blurred = np.exp(-4 * (np.pi * SIGMA_PER_RESOLUTION * self.cycles.astype(float)) ** 2)
-        return blurred * (1 + (WILSON_CYCLES_PER_A / cycles_per_a) ** 3)
+        cycles = self.cycles[planes]
+        ratios = np.float32(WILSON_CYCLES_PER_A * self.resolution) / np.maximum(cycles, SHELL_WIDTH / 2)
+        return np.exp(np.float32(-4 * (np.pi * SIGMA_PER_RESOLUTION) ** 2) * cycles**2) * (1 + ratios**3)
 
     def power(self, values_zyx: np.ndarray, window_zyx: np.ndarray) -> np.ndarray:
-        """The power for each voxel of the window, over P."""
-        amplitudes = abs(np.fft.rfftn(values_zyx * window_zyx, self.shape_zyx, (0, 1, 2))).astype(float)
-        return amplitudes**2 / self.protein_power / max(np.vdot(window_zyx, window_zyx), 1)
+        """The power for each voxel of the window, over P. It is double, since a map may have any scale."""
+        terms, power = spectrum(values_zyx * window_zyx, self.shape_zyx), np.empty(self.cycles.shape)
+        voxels = max(float(np.vdot(window_zyx, window_zyx)), 1)
+
+        def fill(planes: slice) -> None:
+            power[planes] = abs(terms[planes]).astype(float) ** 2 / (voxels * self.protein_power[planes])
+
+        cores.for_slabs(fill, len(terms), terms[0].size)
+        return power
 
     def shell_means(self, terms: np.ndarray) -> np.ndarray:
-        shells = np.rint(self.cycles.ravel() / SHELL_WIDTH).astype(np.intp)
-        sums, counts = (np.bincount(shells, x, LAST_EQUALISED_SHELL + 1) for x in (terms.ravel(), None))
+        count = max(round(float(self.cycles.max()) / SHELL_WIDTH), LAST_EQUALISED_SHELL) + 1
+
+        def of_planes(planes: slice) -> list[np.ndarray]:
+            shells = np.rint(self.cycles[planes].ravel() / SHELL_WIDTH).astype(np.intp)
+            return [np.bincount(shells, x, count + 1)[:count] for x in (terms[planes].ravel(), None)]
+
+        sums, counts = np.sum(cores.for_slabs(of_planes, len(terms), terms[0].size), axis=0)
         filled = np.flatnonzero(counts)  # in a small box some shells hold no term
-        return np.interp(np.arange(len(counts)), filled, sums[filled] / counts[filled]) + np.finfo(float).tiny
+        return np.interp(np.arange(count), filled, sums[filled] / counts[filled]) + np.finfo(float).tiny
 
     def spread(self, by_shell: np.ndarray) -> np.ndarray:
-        return np.interp(self.cycles, SHELL_WIDTH * np.arange(len(by_shell)), by_shell)
+        return self._of_planes(partial(self._between_shells, by_shell))
 
-    def local_means(self, terms: np.ndarray, volume: float) -> np.ndarray:
+    def _between_shells(self, by_shell: np.ndarray, planes: slice) -> np.ndarray:
+        return np.interp(self.cycles[planes], SHELL_WIDTH * np.arange(len(by_shell)), by_shell)
+
+    def local_means(self, terms: np.ndarray, by_shell: np.ndarray, volume: float) -> np.ndarray:
         """A Gaussian blur of the terms, which is a Gaussian window on their transform.
 
-        The terms of a molecule of `volume` Å³ are independent only 1 / ∛volume apart.
+        They are taken relative to a level by shell, since an average over a steep fall would be all of its
+        upper end. The terms of a molecule of `volume` Å³ are independent only 1 / ∛volume apart.
         """
         sigma = max(DIRECTION_SIGMA, self.resolution * np.cbrt(LEAST_TERMS / volume) / np.sqrt(4 * np.pi))
-        lags = np.fft.irfftn(terms, self.shape_zyx, (0, 1, 2))
-        for axis, size in enumerate(self.shape_zyx):
-            lengths = np.fft.fftfreq(size, 1 / size) * self.voxel_size / self.resolution
-            window = np.exp(-2 * (np.pi * sigma * lengths) ** 2)
-            lags *= np.expand_dims(window, [other for other in range(3) if other != axis])
-        return np.maximum(np.fft.rfftn(lags).real, 1e-6)
+        relative = self._of_planes(lambda planes: terms[planes] / self._between_shells(by_shell, planes))
+        lags = from_spectrum(relative, self.shape_zyx)
+        lengths = (np.fft.fftfreq(size, self.resolution / self.voxel_size / size) for size in self.shape_zyx)
+        windows = (np.exp(-2 * (np.pi * sigma * along) ** 2) for along in lengths)
+        # Subnormal numbers make the arithmetic crawl.
+        z, y, x = (np.where(window < 1e-7, 0, window).astype(np.float32) for window in windows)
+        lags *= z[:, None, None]
+        lags *= y[:, None] * x
+        return np.maximum(spectrum(lags, self.shape_zyx).real, 1e-6)
 
 
 FEWEST_LENGTHS = 3  # of a resolution along the box's side, for the skewness there to be measured
@@ -150,7 +167,7 @@ def looks_like_noise(density: DensityMap, resolution: float) -> bool:
         band = band - band.mean()
         band -= ops.blur(band, OCTAVE_SIGMA, xp=np)
         band = (band - band.mean()) / (band.std() or 1)
-        autocorrelation = np.fft.irfftn(abs(spectrum(band, band.shape)) ** 2, band.shape, (0, 1, 2))
+        autocorrelation = from_spectrum(abs(spectrum(band, band.shape)) ** 2, band.shape) / band.size**0.5
         error = np.sqrt(6 * np.mean(autocorrelation**2 * autocorrelation))
         if not abs(np.mean(band**2 * band)) < SKEWED_SIGMAS * error:
             return False

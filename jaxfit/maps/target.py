@@ -22,7 +22,7 @@ from jaxfit.models.body import Body
 from jaxfit.ops.arrays import fft_size
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import sigma_between, transform_axes
-from jaxfit.ops.spectra import spectrum
+from jaxfit.ops.spectra import from_spectrum, spectrum
 from jaxfit.settings import Settings
 
 TRIM_MARGIN = 10.0  # Å kept round the envelope, on top of one resolution length
@@ -232,5 +232,4 @@ def _convolved(a_zyx: np.ndarray, b_zyx: np.ndarray) -> np.ndarray:
     shape = np.add(a_zyx.shape, b_zyx.shape) - 1
     padded = [fft_size(size) for size in shape]
     product = np.multiply(*cores.each(partial(spectrum, shape_zyx=padded), (a_zyx, b_zyx)))
-    whole = np.fft.irfftn(product, padded, (0, 1, 2), norm="ortho")
-    return whole[tuple(map(slice, shape))] * math.sqrt(math.prod(padded))
+    return from_spectrum(product, padded)[tuple(map(slice, shape))] * math.sqrt(math.prod(padded))

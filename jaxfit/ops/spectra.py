@@ -78,6 +78,22 @@ def spectrum(values_zyx: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
     return terms
 
 
+def from_spectrum(terms: np.ndarray, shape_zyx: Sequence[int]) -> np.ndarray:
+    """The volume of that shape whose `spectrum` the terms are."""
+    (depth, rows, columns), dtype = shape_zyx, np.result_type(terms, np.complex64)
+    planes, values_zyx = np.empty(terms.shape, dtype), np.empty(shape_zyx, terms.real.dtype)
+
+    def across_planes(slab: slice) -> None:
+        planes[:, slab] = np.fft.ifft(terms[:, slab], axis=0, norm="ortho")
+
+    def within_planes(slab: slice) -> None:
+        values_zyx[slab] = np.fft.irfft2(planes[slab], (rows, columns), norm="ortho")
+
+    cores.for_slabs(across_planes, rows, depth * columns)
+    cores.for_slabs(within_planes, depth, rows * columns)
+    return values_zyx
+
+
 def frequencies(xp: ModuleType, shape_zyx: Sequence[int], planes: slice = slice(None)) -> XpArray:
     """The frequency of each term of a volume's `rfftn`, in cycles per voxel."""
     z, y, x = xp.fft.fftfreq(shape_zyx[0]), xp.fft.fftfreq(shape_zyx[1]), xp.fft.rfftfreq(shape_zyx[2])
