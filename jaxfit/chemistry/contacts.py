@@ -30,6 +30,7 @@ METAL = 0.7  # an ion's, so that the atoms that it binds do not clash with it
 TRACE = 2.0  # of an atom that stands for its residue
 CLASH, HYDROGEN_BOND_CLASH = 0.4, 0.8  # Å of overlap
 FAR = 4  # bonds; heavy atoms this far apart may clash, and a hydrogen must be one bond further
+SLAB_ATOMS = 8192  # in a thinner slab, most of the search would be in the layer that the next one shares
 
 
 class Spheres(NamedTuple):
@@ -95,27 +96,41 @@ def spheres_of(
 def close_contacts(spheres: Spheres, all_xyz: np.ndarray, margin: float) -> Contacts:
     """The pairs that may clash, and are nearer than touching plus a margin in Å, which may be negative.
 
-    `all_xyz` has the shape (3, atoms + hydrogens). Atoms are searched by classes of size, since one
-    search with the largest radius would list several times as many pairs.
+    `all_xyz` has the shape (3, atoms + hydrogens). The cores share out slabs across the model's longest side.
     """
-    sizes = np.digitize(spheres.radii, [0, HYDROGEN, CARBON], right=True)
-    groups = [group for size in (1, 2, 3) if len(group := np.flatnonzero(sizes == size))]
-    trees = cores.each(lambda own: KDTree(all_xyz.T[own], balanced_tree=False, compact_nodes=False), groups)
-    radii = [spheres.radii[group].max() for group in groups]
+    along = all_xyz[np.ptp(all_xyz, axis=1).argmax()]
+    order = np.flatnonzero(spheres.radii)
+    order = order[np.argsort(along[order])]
+    heights, sorted_xyz, radii = along[order], all_xyz.T[order], spheres.radii[order]
+    reach = max(2 * spheres.radii.max() + margin, 0)
 
-    def between(classes: tuple[int, ...]) -> np.ndarray:
-        j, i = classes
+    def in_slab(first: int) -> Contacts:
+        """The pairs whose lower atom is in the slab."""
+        top = heights[: first + SLAB_ATOMS].max(initial=-np.inf) + reach
+        near = slice(first, np.searchsorted(heights, top, "right"))
+        pairs = _close_pairs(sorted_xyz[near], radii[near], margin)
+        return contacts_among(spheres, order[first + pairs.compress(np.minimum(*pairs) < SLAB_ATOMS, 1)])
+
+    found = cores.each(in_slab, range(0, max(len(order), 1), SLAB_ATOMS))
+    return Contacts(*map(np.hstack, zip(*found, strict=True)))
+
+
+def _close_pairs(centres_xyz: np.ndarray, radii: np.ndarray, margin: float) -> np.ndarray:
+    """By classes of size, since one search with the largest radius would list several times as many pairs."""
+    sizes = np.digitize(radii, [HYDROGEN, CARBON], right=True)
+    groups = [group for size in range(3) if len(group := np.flatnonzero(sizes == size))]
+    trees = [KDTree(centres_xyz[group], balanced_tree=False, compact_nodes=False) for group in groups]
+    found = [np.zeros((2, 0), int)]
+    for j, i in combinations_with_replacement(range(len(groups)), 2):
+        reach = radii[groups[i]].max() + radii[groups[j]].max() + margin
         if i == j:
-            return groups[i][trees[i].query_pairs(2 * radii[i] + margin, output_type="ndarray").T]
-        near = trees[i].sparse_distance_matrix(trees[j], radii[i] + radii[j] + margin, output_type="ndarray")
-        return np.stack([groups[i][near["i"]], groups[j][near["j"]]])
-
-    found = cores.each(between, list(combinations_with_replacement(range(len(groups)), 2)))
-    first, second = pairs = np.hstack([np.zeros((2, 0), int), *found])
-    reach = spheres.radii[first] + spheres.radii[second] + margin
-    return contacts_among(
-        spheres, pairs.compress(square(all_xyz.take(first, 1) - all_xyz.take(second, 1)) < reach**2, 1)
-    )
+            found.append(groups[i][trees[i].query_pairs(reach, output_type="ndarray").T])
+        else:
+            near = trees[i].sparse_distance_matrix(trees[j], reach, output_type="ndarray")
+            found.append(np.stack([groups[i][near["i"]], groups[j][near["j"]]]))
+    (first, second), by_axis = (pairs := np.hstack(found)), centres_xyz.T.copy()
+    squares = square(by_axis.take(first, 1) - by_axis.take(second, 1))
+    return pairs.compress(squares < (radii[first] + radii[second] + margin) ** 2, 1)
 
 
 def contacts_among(spheres: Spheres, pairs: np.ndarray) -> Contacts:
