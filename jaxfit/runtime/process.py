@@ -78,6 +78,8 @@ def claim_cores() -> None:
     _take_gpu_memory_as_needed()
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", str(WORK_QUEUES))
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", str(BLAS_SPIN))
+    # Two thirds of the time to load a program onto a GPU go into labelling its kernels with their tracebacks.
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
     if "device_count" not in os.environ.get("XLA_FLAGS", ""):
         os.environ.setdefault("JAX_NUM_CPU_DEVICES", str(min(core_count(), MOST_CPU_DEVICES)))
 
