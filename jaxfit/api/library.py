@@ -33,7 +33,7 @@ from jaxfit.runtime.workers import Workers, free_cores
 
 MOST_READERS = 8  # threads; they wait for the disk and unpack side by side, but share Python's lock
 FEWEST_WORKERS, MOST_WORKERS = 3, 16  # fewer leave no core idle that they could use; more outrun a GPU
-FILES_PER_WORKER = 16  # reading so many predictions takes as long as starting one
+FEWEST_FILES = 48  # threads read fewer predictions before the workers have started
 FILES_PER_CALL, CALLS_AHEAD = 2, 6  # of each worker, so that it has work while a batch is on the devices
 KEPT_POINTS = 2**22  # of bodies that stay in memory, at 40 bytes each: a few thousand bodies
 MOST_REMARKS = 10  # a library of predictions would give the same advice a thousand times
@@ -43,8 +43,8 @@ Prepared = TypeVar("Prepared")
 
 def workers_for(file_count: int) -> int:
     """How many processes repay their start."""
-    count = min(free_cores(), MOST_WORKERS, file_count // FILES_PER_WORKER)
-    return count if count >= FEWEST_WORKERS else 0
+    count = min(free_cores(), MOST_WORKERS)
+    return count if count >= FEWEST_WORKERS and file_count >= FEWEST_FILES else 0
 
 
 def are_files(inputs: Sequence[Input], files: Files) -> bool:
