@@ -136,9 +136,9 @@ def _close_pairs(centres_xyz: np.ndarray, radii: np.ndarray, margin: float) -> n
 def contacts_among(spheres: Spheres, pairs: np.ndarray) -> Contacts:
     """Those of the (2, pairs) that are neither a few bonds apart nor in different conformers."""
     if pairs.size:
-        hydrogens = (pairs >= spheres.nearness.shape[0]).sum(0)
-        nearness = spheres.nearness[tuple(spheres.parents[pairs])]
-        may_clash = nearness <= hydrogens // 2  # each hydrogen adds a bond, and any asks for one more
-        pairs = pairs.compress(may_clash & coexist(spheres.altlocs[pairs]) & spheres.radii[pairs].all(0), 1)
+        of_hydrogens = np.minimum(*pairs) >= spheres.nearness.shape[0]
+        # Each hydrogen adds a bond, and any asks for one more.
+        pairs = pairs.compress(spheres.nearness[tuple(spheres.parents[pairs])] <= of_hydrogens, 1)
+        pairs = pairs.compress(coexist(spheres.altlocs[pairs]) & spheres.radii[pairs].all(0), 1)
     is_hydrogen_bond = (spheres.donates[pairs] & spheres.accepts[pairs[::-1]]).any(0)
     return Contacts(pairs, spheres.radii[pairs].sum(0), is_hydrogen_bond)

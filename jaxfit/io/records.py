@@ -142,6 +142,8 @@ def trim_secondary_structure(structure: gemmi.Structure) -> None:
 
     gemmi writes neither a helix nor a strand whose first or last residue is missing.
     """
+    if not (structure.helices or structure.sheets):
+        return
     residues: dict[str, dict[tuple[int, str], gemmi.Residue]] = {}
     for chain in structure[0]:
         polymer = {_number(residue): residue for residue in chain.get_polymer().first_conformer()}

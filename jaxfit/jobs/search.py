@@ -18,7 +18,7 @@ from jaxfit.ops.so3 import angle_for_count
 from jaxfit.refine.poses import CHUNK, FINEST, SCORE_ONLY, Ladder, Stage, ladder
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.search import engines, rough, texture
-from jaxfit.search.peaks import keep_apart, watershed_peaks
+from jaxfit.search.peaks import best_positions, keep_apart, watershed_peaks
 from jaxfit.search.problem import BestRotations, Problem
 from jaxfit.settings import Settings
 
@@ -153,7 +153,7 @@ class Search:
 
     def candidates(self, count: int) -> Poses:
         """The peaks, then other good positions with another rotation: off the grid, those may win."""
-        runners_up = np.argsort(-self.winners.scores, kind="stable")[: 32 * count]
+        runners_up = best_positions(self.winners.scores, 32 * count)
         poses = self.poses(np.concatenate([self.peaks(-(-count // 2)), runners_up]))
         reach = 0.75 * min(self.problem.filtered.resolution, self.body.gyration_radius)
         return poses.take(keep_apart(self.body.pose_coordinates(poses), reach, count))

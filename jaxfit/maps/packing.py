@@ -14,7 +14,7 @@ from jaxfit.runtime import devices
 
 USUAL_VOXELS = 2**21  # most maps are padded to this, and so share their programs
 READ_VOXELS = 2**22  # which holds nearly all that symmetry and validation read, so one program serves them
-READ_POINTS = 2**14  # in one call of a device, which then takes about as long as the call itself
+CPU_POINTS, GPU_POINTS = 2**14, 2**16  # in one call of a device, which then takes about as long as the call
 
 Tree = TypeVar("Tree")
 
@@ -30,8 +30,8 @@ class PackedMap(NamedTuple):
 
     def read(self, points_xyz: np.ndarray) -> np.ndarray:
         """`at` for a caller on the host, and for points (..., 3). One program serves any number of them."""
-        count = points_xyz.size // 3
-        batches = np.zeros((max(1, -(-count // READ_POINTS)), READ_POINTS, 3), self.origin_xyz.dtype)
+        count, size = points_xyz.size // 3, GPU_POINTS if devices.on_gpu() else CPU_POINTS
+        batches = np.zeros((max(1, -(-count // size)), size, 3), self.origin_xyz.dtype)
         batches.reshape(-1, 3)[:count] = points_xyz.reshape(-1, 3)
         values = [devices.jitted(_read)(self, batch) for batch in batches]
         return np.concatenate(values)[:count].reshape(points_xyz.shape[:-1])

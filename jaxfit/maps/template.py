@@ -13,6 +13,7 @@ from jaxfit.maps.grids import cut_box
 from jaxfit.maps.packing import PackedMap
 from jaxfit.maps.simulation import density_of, typical_density
 from jaxfit.models.body import Body, spread_by_weight
+from jaxfit.ops import vectors
 from jaxfit.ops.arrays import pad_to
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
@@ -121,7 +122,7 @@ def _whitening(
     Near a perfect fit H depends on the template S alone, as in Lucas–Kanade. A small motion changes S at
     the point p by J = (p × ∇S, ∇S), and H = Σ w J Jᵀ / var(S).
     """
-    jacobian = np.concatenate([np.cross(points_xyz, slopes_xyz, axis=0), slopes_xyz])
+    jacobian = np.concatenate([vectors.cross(points_xyz, slopes_xyz), slopes_xyz])
     curvature = (jacobian * weights) @ jacobian.T / max(weights @ (samples - weights @ samples) ** 2, 1e-12)
     lever_sq = weights @ (points_xyz**2).sum(0) / 3  # converts a shift's curvature to a turn's
     floor = LEAST_CURVATURE * np.trace(curvature[3:, 3:]) / 3 * np.repeat([lever_sq, 1], 3)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -175,6 +175,10 @@ def centres_of(groups: np.ndarray, points_xyz: np.ndarray, weights: np.ndarray) 
 def spread_by_weight(weights: np.ndarray, count: int) -> np.ndarray:
     """`count` indices, each drawn in proportion to its weight, one from each equal share of the total."""
     total = np.cumsum(weights, dtype=float)
-    # The golden-ratio jitter keeps the draws from falling into step with the rows of a grid.
-    draws = (np.arange(count) + (0.5 + 0.618033988749895 * np.arange(count)) % 1) * total[-1] / count
-    return np.searchsorted(total, draws)
+    return np.searchsorted(total, _jittered_steps(count) * total[-1] / count)
+
+
+@lru_cache(maxsize=8)
+def _jittered_steps(count: int) -> np.ndarray:
+    """By the golden ratio, which keeps the draws from falling into step with the rows of a grid."""
+    return np.arange(count) + (0.5 + 0.618033988749895 * np.arange(count)) % 1

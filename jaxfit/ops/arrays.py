@@ -24,6 +24,7 @@ XpArray: TypeAlias = Any  # of whichever library `xp` stands for, which a type c
 Number: TypeAlias = Real[ArrayLike, ""]
 Triple: TypeAlias = Real[ArrayLike, "3"] | Sequence[Number]
 
+_ON_HOST = np.ndarray | np.generic | float | int  # far quicker to test for than `jax.Array` is
 SHARED_ALIGNMENT = 64  # bytes; a CPU device shares an array that starts at a multiple, and copies any other
 
 
@@ -60,7 +61,7 @@ def as_shape(shape_zyx: Sequence[int]) -> tuple[int, ...]:
 
 def namespace_of(*values: object) -> ModuleType:
     """`jax.numpy` if any of the values holds a JAX array or is being traced, and otherwise `numpy`."""
-    leaves = [leaf for leaf in jax.tree.leaves(values) if not isinstance(leaf, np.ndarray | float | int)]
+    leaves = [leaf for leaf in jax.tree.leaves(values) if not isinstance(leaf, _ON_HOST)]
     return jnp if any(isinstance(leaf, jax.Array) for leaf in leaves) else np
 
 

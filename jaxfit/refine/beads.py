@@ -27,7 +27,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.cluster.vq import vq
+from scipy.spatial.distance import cdist
 
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import cut_box, dilated
@@ -271,7 +271,7 @@ def make_beads(body: Body, count: int) -> Beads:
     points_xyz = body.points_xyz[spread_by_weight(body.masses, POINTS_PER_BEAD * count)]
     centres_xyz = points_xyz[POINTS_PER_BEAD // 2 :: POINTS_PER_BEAD]
     for _ in range(ROUNDS):
-        nearest = vq(points_xyz, centres_xyz)[0]
+        nearest = cdist(points_xyz, centres_xyz, "sqeuclidean").argmin(1)
         sizes = np.bincount(nearest, minlength=count)
         sums_xyz = np.stack([np.bincount(nearest, along, count) for along in points_xyz.T], axis=1)
         centres_xyz = np.where(sizes[:, None], sums_xyz / np.maximum(sizes, 1)[:, None], centres_xyz)

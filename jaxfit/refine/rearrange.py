@@ -7,12 +7,11 @@ of them are refined, and one is drawn by Boltzmann's law.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from scipy.spatial.transform import Rotation
 
 from jaxfit.maps.target import Target
@@ -37,6 +36,9 @@ from jaxfit.refine.moves import RigidPoses, Table, about_centres, steps_in_angst
 from jaxfit.refine.optimise import Term, minimise
 from jaxfit.refine.restraints import crosslinks_between, ends_on_bodies
 from jaxfit.runtime.devices import in_single_precision
+
+if TYPE_CHECKING:
+    import optax
 
 TRIALS, REFINED = 1024, 32  # poses of each insertion
 TRIAL_STEPS, TRIAL_STEP_SIZE = 10, 3.0  # the size is in Å, at first; it then falls
@@ -221,8 +223,10 @@ def rearrange(
     return jax.lax.map(one, proposals, batch_size=at_once if at_once > 1 else None)
 
 
-def _adam(step_size: Number, steps: Number) -> optax.GradientTransformation:
+def _adam(step_size: Number, steps: Number) -> "optax.GradientTransformation":
     """With a short memory, since there are few steps, and a size that falls to a twentieth."""
+    import optax  # slow to import, and needed only for tracing
+
     return optax.adam(lambda step: step_size * 20.0 ** (-step / jnp.maximum(steps, 1)), b1=0.6, b2=0.9)
 
 

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental import serialize_executable
 
 from jaxfit.ops.scores import SCORES
@@ -101,9 +102,11 @@ def _is_plain(option: object) -> bool:
 
 def _kind_of(leaf: Any) -> Hashable:
     """All that an executable demands of an argument."""
+    if isinstance(leaf, np.ndarray):  # of which a call may have a hundred, and `jax.typeof` is slow with them
+        return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False, None
     kind = jax.typeof(leaf)
     place = leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
-    return kind.shape, kind.dtype.name, kind.weak_type, place  # equal types may print differently
+    return kind.shape, kind.dtype, kind.weak_type, place  # equal types may print differently
 
 
 @cache

@@ -4,12 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr
 from jaxtyping import Array, Float, PyTree
 
 from jaxfit.errors import InputError
@@ -17,6 +16,9 @@ from jaxfit.runtime import devices, sharding
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.search.problem import BestRotations, Problem
 from jaxfit.settings import Settings
+
+if TYPE_CHECKING:  # slow to import
+    from jax.extend.core import Jaxpr
 
 BATCHES_PER_ROUND = 16  # between visits to the host, for progress and saving
 WORKING_VOLUMES = 16  # that scoring one rotation is taken to need, as the FFTs of an NCC do
@@ -163,7 +165,7 @@ def best_over_batches(
 class _Traced:
     """A function with its constants as arguments. Left inside, a map's FFT would be done by the compiler."""
 
-    jaxpr: Jaxpr
+    jaxpr: "Jaxpr"
 
     def __call__(self, constants: list[jax.Array], rotation: jax.Array) -> jax.Array:
         return jax.core.eval_jaxpr(self.jaxpr, constants, rotation)[0]

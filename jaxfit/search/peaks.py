@@ -20,6 +20,13 @@ def watershed_peaks(
     return summits[keep_apart(problem.voxels_zyx(summits), separation_voxels, count)]
 
 
+def best_positions(scores: np.ndarray, count: int) -> np.ndarray:
+    """The first `count` in order of falling score, without sorting all the others."""
+    last = min(count, len(scores)) - 1
+    best = np.flatnonzero(~(-scores > np.partition(-scores, last)[last]))  # NaN too, which sorts last
+    return best[np.argsort(-scores[best], kind="stable")[:count]]
+
+
 def keep_many_apart(points: np.ndarray, distance: float) -> np.ndarray:
     """`keep_apart` without a count, for so many points that each must meet only its neighbours."""
     from scipy.spatial import KDTree  # slow to import, and a fit does without

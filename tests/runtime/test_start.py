@@ -76,6 +76,13 @@ def test_a_platform_that_is_not_there_gets_one_line(words, platform, tmp_path):
     assert "AssertionError" not in ended.stderr
 
 
+def test_no_job_imports_optax_until_it_traces():
+    code = (
+        "import sys, jaxfit.cli.build, jaxfit.api.screen; sys.exit('optax' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_a_plain_fit_imports_no_scipy():
     """That would add a fifth to a small command."""
     code = "import sys, jaxfit.api.fit, jaxfit.cli.job; sys.exit('scipy' in sys.modules)"

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.maps.filters import SHELL_CYCLES
 from jaxfit.ops.scores import kernel_and_weights
 from jaxfit.search.lowrank import harmonics
@@ -88,17 +88,19 @@ def make_bases(problem: Problem, tolerance: float) -> Bases:
     as a root mean square. So their loss of power is absolute, is at most `tolerance` squared, and is
     measured against the square of the map.
     """
+    _ = problem.filtered.density  # here, since it may need a device
+    spectra = cores.begin(lambda: problem.filtered.power)
     kernel, weights = filters_on_shells(problem)
-    map_spectrum, square_spectrum = problem.filtered.power
-    kernel_basis = _principal_components(
-        expand(problem, kernel), map_response(problem, map_spectrum), tolerance, relative=True
-    )
+    map_spectrum, square_spectrum = spectra()
+
+    def basis(on_shells: np.ndarray, spectrum: np.ndarray, loss: float, *, relative: bool) -> Basis:
+        response = map_response(problem, spectrum)
+        return _principal_components(expand(problem, on_shells), response, loss, relative=relative)
+
     if not problem.template.normalised:
-        return Bases(kernel_basis, None)
-    weights_basis = _principal_components(
-        expand(problem, weights), map_response(problem, square_spectrum), tolerance**2, relative=False
-    )
-    return Bases(kernel_basis, weights_basis)
+        return Bases(basis(kernel, map_spectrum, tolerance, relative=True), None)
+    of_weights = cores.begin(lambda: basis(weights, square_spectrum, tolerance**2, relative=False))
+    return Bases(basis(kernel, map_spectrum, tolerance, relative=True), of_weights())
 
 
 def _principal_components(
