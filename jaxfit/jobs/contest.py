@@ -1,14 +1,15 @@
 """Which protein a site holds. A search judges one model by itself, and a look-alike passes that test too.
 
-Two rules follow the searches. docs/verdicts.md has the reasons.
+Three rules follow the searches. docs/verdicts.md has the reasons.
 
 1. `contest`: every model that looks like the holder of a site is put there and bent. The sites go to the
    models that make the map likeliest, and a body whose site another explains about as well is in doubt.
 2. `lesser_copies`: of a model whose copies the map is to count, one that fits clearly worse than the best,
    even once it is bent, lies in a relative's site.
+3. `doubtful_copies`: so may one that one good domain or its faintness has saved, and it is not confident.
 """
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import replace
 from itertools import combinations, compress
 from typing import NamedTuple
@@ -22,7 +23,6 @@ from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import CLEAR_NATS, doubted, fisher_z
 from jaxfit.jobs.selection import Candidate
 from jaxfit.maps.support import noise_variance
-from jaxfit.models.domains import Domain
 from jaxfit.models.molecule import MOST_COPIES, Molecule, per_molecule
 from jaxfit.models.placement import Placement
 from jaxfit.models.relatives import SAME_PROTEIN, Alignment, align, laid_over, share_a_fold
@@ -186,43 +186,67 @@ def _assignment(
 
 
 def lesser_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:
-    """Those that fit clearly worse than the best copy in every domain, unless their side chains agree.
+    """Those that fit clearly worse than the best copy in every domain, and not only for being faint."""
+
+    def are_lesser(job: Job, copies: Sequence[Placement]) -> np.ndarray:
+        lesser = np.ones(len(copies), bool)
+        for leaf in copies[0].molecule.tree.leaves:
+            if lesser.any():
+                lesser &= _fit_worse(job, copies, leaf.residues, allows_for_noise=True)
+        return lesser
+
+    return _unlike_the_best(job, placements, are_lesser)
+
+
+def doubtful_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:
+    """Those that fit clearly worse than the best copy as a whole, in what all copies show."""
+
+    def are_doubtful(job: Job, copies: Sequence[Placement]) -> np.ndarray:
+        shared = np.flatnonzero(np.all([copy.is_seen for copy in copies], 0) & copies[0].molecule.is_core)
+        return _fit_worse(job, copies, shared) if len(shared) else np.zeros(len(copies), bool)
+
+    return _unlike_the_best(job, placements, are_doubtful)
+
+
+def _unlike_the_best(
+    job: Job, placements: Sequence[Placement], test: Callable[[Job, Sequence[Placement]], np.ndarray]
+) -> list[Placement]:
+    """Those that fail a test of an open molecule's copies, unless their side chains agree.
 
     Rigid ones are bent to be sure.
     """
-    lesser, bent = _lesser(job, placements), placements
-    if lesser.any() and not job.bends:
+
+    def failures(job: Job, placements: Sequence[Placement]) -> np.ndarray:
+        fails = np.zeros(len(placements), bool)
+        for molecule in (one for one in job.molecules if one.copies is None):
+            if len(own := [index for index, one in enumerate(placements) if one.molecule is molecule]) > 1:
+                fails[own] = test(job, [placements[index] for index in own])
+        return fails
+
+    fails, bent = failures(job, placements), placements
+    if fails.any() and not job.bends:
         loose_job = _bendable_job(job)
         bent = Hinges(loose_job).mend(loose_job.settle(list(map(_bendable, placements))))
-        lesser = _lesser(loose_job, bent)
+        fails = failures(loose_job, bent)
     if job.target.resolution <= COARSEST_TESTED:
-        for index in np.flatnonzero(lesser).tolist():
-            lesser[index] = joint_verdict(check_sequences(job.target, [bent[index].model()])) != AGREES
-    return list(compress(placements, lesser))
+        for index in np.flatnonzero(fails).tolist():
+            fails[index] = joint_verdict(check_sequences(job.target, [bent[index].model()])) != AGREES
+    return list(compress(placements, fails))
 
 
-def _lesser(job: Job, placements: Sequence[Placement]) -> np.ndarray:
-    lesser = np.zeros(len(placements), bool)
-    for molecule in (one for one in job.molecules if one.copies is None):
-        own = [index for index, one in enumerate(placements) if one.molecule is molecule]
-        lesser[own] = len(own) > 1
-        for leaf in molecule.tree.leaves:
-            if lesser[own].any():
-                lesser[own] &= _fit_worse(job, [placements[index] for index in own], leaf)
-    return lesser
+def _fit_worse(
+    job: Job, copies: Sequence[Placement], residues: np.ndarray, *, allows_for_noise: bool = False
+) -> np.ndarray:
+    """For each copy, whether these residues of it fit clearly worse than those of the best do.
 
-
-def _fit_worse(job: Job, copies: Sequence[Placement], domain: Domain) -> np.ndarray:
-    """For each copy, whether this domain of it fits clearly worse than that of the best does.
-
-    Noise alone takes the correlation of a faint copy down to √(1 − noise / variance), which is allowed for.
+    Noise alone takes the correlation of a faint copy down to √(1 − noise / variance).
     """
-    supports = threads.side_by_side(lambda copy: job.support(copy, domain.residues), copies)
+    supports = threads.side_by_side(lambda copy: job.support(copy, residues), copies)
     correlations, variances = np.array([(one.correlations[0], one.variances[0]) for one in supports]).T
     best, molecule = correlations.argmax(), copies[0].molecule
     z = fisher_z(correlations, molecule.masses[molecule.is_core].sum(), job.target.resolution)
     is_worse = (correlations < LIKE_THE_BEST * correlations[best]) & (z[best] - z > STANDARD_ERRORS)
-    if is_worse.any():
+    if is_worse.any() and allows_for_noise:
         noiseless = correlations / np.sqrt(
             np.maximum(1 - noise_variance(job.target) / variances, correlations**2)
         )

@@ -23,7 +23,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.jobs.contest import contest, in_doubt, lesser_copies
+from jaxfit.jobs.contest import contest, doubtful_copies, in_doubt, lesser_copies
 from jaxfit.jobs.diagnosis import Diagnosis, explain_failure
 from jaxfit.jobs.fit import Fit, quick_fit
 from jaxfit.jobs.hinges import Hinges, second_halves, untied_where_broken
@@ -67,6 +67,7 @@ class Placing(NamedTuple):
     best_significance: float = 0.0  # of any search
     confident_fits: Sequence[Candidate] = ()  # of all searches, placed or not
     lesser_sites: Sequence[Candidate] = ()  # that fit a model clearly worse than its others
+    doubtful: Sequence[Placement] = ()  # that were placed although they do so as a whole
 
     def refusal(self, molecule: Molecule, missing: int = 0) -> Refusal:
         """For each of a molecule's missing copies, counted from 0."""
@@ -79,6 +80,8 @@ class Placing(NamedTuple):
         for (name, rival), count in contested.items():
             if rival:
                 yield f"{rival} explains {count} of the sites of {name} about as well, and may belong there"
+        for name, count in Counter(one.molecule.name for one in untie(self.doubtful)).items():
+            yield f"{name} fits {count} of its sites clearly worse than its best, as it would a relative's"
         for molecule in dict.fromkeys(one.molecule for one in self.lesser_sites):
             empty = [one for one in self.lesser_sites if one.molecule is molecule and self._is_empty(one)]
             if count := sum(one.copies for one in empty):
@@ -113,10 +116,11 @@ def place_molecules(job: Job, *, fills_relatives: bool = False) -> Placing:
     if untied := untied_where_broken(job, placements):
         placements = hinges.mend(untied)
     placements = placer.settle_contests(placements)
+    doubtful = [] if fills_relatives else doubtful_copies(job, placements)
+    placements = [in_doubt(one) if one in doubtful else one for one in placements]
     confident_fits = [one for one in placer.fits if one.finding.verdict == "confident"]
-    return Placing(
-        placements, placer.refusals, max([0.0, *placer.significances]), confident_fits, placer.lesser_sites
-    )
+    significance = max([0.0, *placer.significances])
+    return Placing(placements, placer.refusals, significance, confident_fits, placer.lesser_sites, doubtful)
 
 
 def _is_hopeless(job: Job) -> bool:

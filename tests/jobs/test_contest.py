@@ -9,7 +9,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 import jaxfit
-from jaxfit.jobs.contest import contest, find_likenesses, lesser_copies
+from jaxfit.jobs.contest import contest, doubtful_copies, find_likenesses, lesser_copies
 from jaxfit.jobs.job import Job
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.simulation import simulate_density
@@ -102,6 +102,21 @@ def test_a_relatives_site_is_a_lesser_one_and_a_faint_copys_is_not(rmsd, height,
     job = job_with([planted.model(), paralogue(rmsd)], [planted.model()], None, heights=(1, height))
     placements = at_sites(job.molecules * 2)
     assert lesser_copies(job, placements) == placements[1:] * lesser
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rmsd", "doubtful"), [(3, 1), (0, 0)])
+def test_a_copy_that_only_one_of_its_domains_saves_is_in_doubt(rmsd, doubtful):
+    model, halves = planted.model(), (np.arange(50), np.arange(50, 100))
+    is_warped = atom_table(model.structure).residue_index[:, None] >= 50
+    other = replace(
+        model, positions_xyz=np.where(is_warped, paralogue(rmsd).positions_xyz, model.positions_xyz)
+    )
+    job = job_with([model, other], [model], None)
+    job = replace(job, molecules=[replace(job.molecules[0], is_rigid=False, domains=halves)])
+    placements = at_sites(job.molecules * 2)
+    assert not lesser_copies(job, placements)
+    assert doubtful_copies(job, placements) == placements[1:] * doubtful
 
 
 @pytest.mark.slow
