@@ -83,8 +83,9 @@ def refine_atoms(
 def _copies(draft: Draft, part: Part, model: AtomicModel) -> Iterator[RefinedCopy]:
     is_rebuilt = draft.residues_with(draft.rebuilt[draft.atoms.residue_index])
     residues = draft.rebuilt_ranges(), is_rebuilt, draft.residues_with()
+    unbent = replace(draft.model, positions_xyz=draft.input_xyz)
     for mate_xyz, is_present in zip(part.mates.move(model.positions_xyz), part.is_present, strict=True):
-        start = only(draft.model, draft.input_xyz, is_present)
+        start = only(unbent, draft.input_xyz, is_present)
         yield RefinedCopy(only(model, mate_xyz, is_present), start, *residues)
 
 

@@ -23,6 +23,8 @@ from jaxfit.io.streams import one_line
 from jaxfit.models.atoms import AtomTable, atom_table
 from jaxfit.summaries import Summary, summarised
 
+ROUNDING = 1e-9  # Å; what a rigid move leaves of it in double precision is far less
+
 
 @summarised
 @dataclass(frozen=True, eq=False)
@@ -55,13 +57,16 @@ class AtomicModel:
     def located_structure(self) -> gemmi.Structure:
         """The structure with its atoms at `positions_xyz`, even if that array was changed in place."""
         named_xyz = np.array(flat_structure(self.structure).pos)
-        if np.array_equal(named_xyz, self.positions_xyz):
+        if abs(named_xyz - self.positions_xyz).max() < ROUNDING:
             return self.structure
         # The nearest rigid move turns the anisotropic B factors, and drops the records of the old frame.
-        structure = moved(self.structure, nearest_rotation(named_xyz, self.positions_xyz), np.zeros(3))
+        rotation = nearest_rotation(named_xyz, self.positions_xyz)
+        shifts_xyz = self.positions_xyz - named_xyz @ rotation.T
+        structure = moved(self.structure, rotation, shifts_xyz[0])
         structure.ncs.clear()
-        for site, xyz in zip(structure[0].all(), self.positions_xyz.tolist(), strict=True):
-            site.atom.pos = gemmi.Position(*xyz)
+        if abs(shifts_xyz - shifts_xyz[0]).max() >= ROUNDING / 2:  # atom by atom, which is slow
+            for site, xyz in zip(structure[0].all(), self.positions_xyz.tolist(), strict=True):
+                site.atom.pos = gemmi.Position(*xyz)
         return structure
 
     def _summary(self) -> Summary:

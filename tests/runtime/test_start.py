@@ -77,9 +77,7 @@ def test_a_platform_that_is_not_there_gets_one_line(words, platform, tmp_path):
 
 
 def test_no_job_imports_optax_until_it_traces():
-    code = (
-        "import sys, jaxfit.cli.build, jaxfit.api.screen; sys.exit('optax' in sys.modules)"
-    )
+    code = "import sys, jaxfit.cli.build, jaxfit.api.screen; sys.exit('optax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
