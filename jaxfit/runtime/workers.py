@@ -3,31 +3,35 @@
 `multiprocessing` does not serve. A fork is unsafe once JAX has threads, and its other methods run the
 caller's script again in every worker, which starts a second job unless that script guards against it.
 Here one new interpreter imports what the work needs, and then forks, before it has any thread. A worker sees
-no GPU and no Ctrl-C, and ends when its connection closes, so it cannot outlive even a parent that is killed.
+no GPU and no Ctrl-C, and ends when its pipes close, so it cannot outlive even a parent that is killed.
 """
 
 import gc
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import IO, NamedTuple, TypeVar
 
 from jaxfit import cores
 from jaxfit.runtime import process, threads
 
 Result = TypeVar("Result")
 
-LENGTH_BYTES = 8  # before each message
+PIPE_BYTES = 1 << 20  # a message then passes at once; after each part, a thread waits for Python's lock
 _ONE_CORE = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} | dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
 )
+
+
+class _Connection(NamedTuple):
+    calls: IO[bytes]
+    replies: IO[bytes]
 
 
 def free_cores() -> int:
@@ -41,8 +45,8 @@ class Workers:
     def __init__(self, modules: Sequence[str]) -> None:
         self._modules = modules
         self._first: subprocess.Popen | None = None  # which leads the process group of them all
-        self._connections: list[socket.socket] = []
-        self._idle: SimpleQueue[socket.socket] = SimpleQueue()
+        self._connections: list[_Connection] = []
+        self._idle: SimpleQueue[_Connection] = SimpleQueue()
         self._closed = False
 
     def start(self, count: int) -> None:
@@ -50,25 +54,25 @@ class Workers:
         if self._first or not (count and sys.executable and hasattr(os, "fork")):
             return
         with suppress(OSError), ExitStack() as unless_started:
-            pairs = [list(map(unless_started.enter_context, socket.socketpair())) for _ in range(count)]
-            for end in chain.from_iterable(pairs):
-                end.settimeout(None)  # whatever default the caller's program has set
-            descriptors = [theirs.fileno() for _, theirs in pairs]
+            pipes = [(_pipe(unless_started), _pipe(unless_started)) for _ in range(count)]
+            theirs = [_Connection(calls[0], replies[1]) for calls, replies in pipes]
+            descriptors = [(one.calls.fileno(), one.replies.fileno()) for one in theirs]
             program = f"import {', '.join([*self._modules, __name__])}; {__name__}._fork({descriptors})"
             self._first = subprocess.Popen(
                 [sys.executable, "-P", "-c", program],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                pass_fds=descriptors,
+                pass_fds=list(chain.from_iterable(descriptors)),
                 env=os.environ | _ONE_CORE | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
                 start_new_session=True,
             )
             unless_started.pop_all()
-            for ours, theirs in pairs:
-                theirs.close()
-                self._connections.append(ours)
-                self._idle.put(ours)
+            for pipe in chain.from_iterable(theirs):
+                pipe.close()
+            for calls, replies in pipes:
+                self._connections.append(_Connection(calls[1], replies[0]))
+                self._idle.put(self._connections[-1])
 
     def __len__(self) -> int:
         return len(self._connections)
@@ -80,11 +84,11 @@ class Workers:
         """
         connection = self._idle.get()
         try:
-            _send(connection, (function, arguments))
-            reply = _receive(connection)
+            _send(connection.calls, (function, arguments))
+            reply = pickle.load(connection.replies)  # as bytes, so that waiting for them holds no lock
             with threads.importing:
                 return pickle.loads(reply)
-        except (OSError, EOFError):
+        except (OSError, EOFError, pickle.UnpicklingError):
             if self._closed:
                 raise
         finally:
@@ -98,47 +102,44 @@ class Workers:
             with suppress(OSError):  # all have ended
                 os.killpg(self._first.pid, signal.SIGKILL)
             self._first.wait()
-        for connection in self._connections:
-            connection.close()
+        for pipe in chain.from_iterable(self._connections):
+            with suppress(OSError):  # it may hold a call that nobody will read
+                pipe.close()
 
 
-def _fork(descriptors: list[int]) -> None:
-    """One worker for each connection. This process is the last of them."""
+def _pipe(closer: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
+    """The end to read from, and the end to write to."""
+    import fcntl  # which only systems that can fork have
+
+    ends = os.pipe()
+    with suppress(AttributeError, OSError):  # only Linux can, and only within the user's quota
+        fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, PIPE_BYTES)
+    reader, writer = map(closer.enter_context, map(os.fdopen, ends, ("rb", "wb"), (PIPE_BYTES,) * 2))
+    return reader, writer
+
+
+def _fork(descriptors: list[tuple[int, int]]) -> None:
+    """One worker for each pair of pipes. This process is the last of them."""
     process.reuse_memory()
     gc.freeze()  # what was imported is no garbage, and need not be searched again and again
-    while len(descriptors) > 1:
+    own = descriptors.pop()
+    while descriptors and os.fork():
+        for descriptor in own:
+            os.close(descriptor)
         own = descriptors.pop()
-        if not os.fork():
-            for other in descriptors:
-                os.close(other)
-            descriptors = [own]
-        else:
-            os.close(own)
-    _serve(socket.socket(fileno=descriptors[0]))
+    for descriptor in chain.from_iterable(descriptors):
+        os.close(descriptor)
+    _serve(_Connection(os.fdopen(own[0], "rb"), os.fdopen(own[1], "wb")))
 
 
-def _serve(connection: socket.socket) -> None:
-    """A worker's whole life. Any error ends it, also that of a closed connection."""
+def _serve(connection: _Connection) -> None:
+    """A worker's whole life. Any error ends it, also that of a closed pipe."""
     while True:
-        function, arguments = pickle.loads(_receive(connection))
-        _send(connection, function(*arguments))
+        function, arguments = pickle.load(connection.calls)
+        _send(connection.replies, pickle.dumps(function(*arguments), pickle.HIGHEST_PROTOCOL))
 
 
-def _send(connection: socket.socket, message: object) -> None:
-    """Nothing is sent unless all of it pickles."""
-    pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    connection.sendall(len(pickled).to_bytes(LENGTH_BYTES))
-    connection.sendall(pickled)
-
-
-def _receive(connection: socket.socket) -> bytes:
-    def whole(size: int) -> bytes:
-        """In one piece unless a signal comes, since after each piece a thread waits for Python's lock."""
-        received = b""
-        while len(received) < size:
-            if not (piece := connection.recv(size - len(received), socket.MSG_WAITALL)):
-                raise EOFError
-            received += piece
-        return received
-
-    return whole(int.from_bytes(whole(LENGTH_BYTES)))
+def _send(pipe: IO[bytes], message: object) -> None:
+    """Nothing is written unless all of it pickles."""
+    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+    pipe.flush()

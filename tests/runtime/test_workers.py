@@ -35,6 +35,13 @@ def test_an_error_is_raised_here_and_the_work_goes_on(workers):
     assert [workers.call(int, "1") for _ in range(3)] == [1, 1, 1]
 
 
+def test_none_is_left_once_they_are_closed(workers):
+    started = [psutil.Process(workers.call(os.getpid)) for _ in range(2)]
+    workers.close()
+    for worker in started:
+        wait_for_end(worker)
+
+
 def test_there_are_none_if_python_cannot_be_run(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "missing"))
     (none := Workers([])).start(2)
@@ -52,6 +59,10 @@ def test_they_end_with_a_parent_that_is_killed():
         worker = psutil.Process(int(parent.stdout.readline()))
         assert worker.ppid() == parent.pid
         parent.kill()
+    wait_for_end(worker)
+
+
+def wait_for_end(worker):
     with suppress(psutil.NoSuchProcess):
         deadline = time.monotonic() + 30
         while worker.status() != psutil.STATUS_ZOMBIE:  # as it stays in a container that reaps no orphans
