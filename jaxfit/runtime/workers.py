@@ -44,7 +44,7 @@ class Workers:
 
     def __init__(self, modules: Sequence[str]) -> None:
         self._modules = modules
-        self._first: subprocess.Popen | None = None  # which leads the process group of them all
+        self._first: subprocess.Popen | None = None  # which forks the workers, and leads their process group
         self._connections: list[_Connection] = []
         self._idle: SimpleQueue[_Connection] = SimpleQueue()
         self._closed = False
@@ -100,11 +100,11 @@ class Workers:
         self._closed = True
         if self._first and self._first.returncode is None:
             with suppress(OSError):  # all have ended
-                os.killpg(self._first.pid, signal.SIGKILL)
+                os.killpg(self._first.pid, signal.SIGTERM)
+            for pipe in chain.from_iterable(self._connections):
+                with suppress(OSError):  # it may hold a call that nobody will read
+                    pipe.close()
             self._first.wait()
-        for pipe in chain.from_iterable(self._connections):
-            with suppress(OSError):  # it may hold a call that nobody will read
-                pipe.close()
 
 
 def _pipe(closer: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
@@ -119,17 +119,28 @@ def _pipe(closer: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
 
 
 def _fork(descriptors: list[tuple[int, int]]) -> None:
-    """One worker for each pair of pipes. This process is the last of them."""
+    """One worker for each pair of pipes. This process then waits for them all, so none stays a zombie."""
     process.reuse_memory()
     gc.freeze()  # what was imported is no garbage, and need not be searched again and again
-    own = descriptors.pop()
-    while descriptors and os.fork():
-        for descriptor in own:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        while descriptors:
+            calls, replies = descriptors.pop()
+            if not os.fork():
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                for descriptor in chain.from_iterable(descriptors):
+                    os.close(descriptor)
+                descriptors.clear()
+                _serve(_Connection(os.fdopen(calls, "rb"), os.fdopen(replies, "wb")))
+            os.close(calls)
+            os.close(replies)
+    finally:
+        for descriptor in chain.from_iterable(descriptors):  # of those that a limit on processes forbade
             os.close(descriptor)
-        own = descriptors.pop()
-    for descriptor in chain.from_iterable(descriptors):
-        os.close(descriptor)
-    _serve(_Connection(os.fdopen(own[0], "rb"), os.fdopen(own[1], "wb")))
+        with suppress(ChildProcessError):
+            while os.wait():
+                pass
+        os._exit(0)
 
 
 def _serve(connection: _Connection) -> None:

@@ -38,8 +38,7 @@ def test_an_error_is_raised_here_and_the_work_goes_on(workers):
 def test_none_is_left_once_they_are_closed(workers):
     started = [psutil.Process(workers.call(os.getpid)) for _ in range(2)]
     workers.close()
-    for worker in started:
-        wait_for_end(worker)
+    assert not any(worker.is_running() for worker in started)  # as a zombie would be
 
 
 def test_there_are_none_if_python_cannot_be_run(monkeypatch, tmp_path):
@@ -57,12 +56,8 @@ def test_they_end_with_a_parent_that_is_killed():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-u", "-c", program], env=environment, **pipes) as parent:
         worker = psutil.Process(int(parent.stdout.readline()))
-        assert worker.ppid() == parent.pid
+        assert worker.parent().ppid() == parent.pid
         parent.kill()
-    wait_for_end(worker)
-
-
-def wait_for_end(worker):
     with suppress(psutil.NoSuchProcess):
         deadline = time.monotonic() + 30
         while worker.status() != psutil.STATUS_ZOMBIE:  # as it stays in a container that reaps no orphans
