@@ -45,7 +45,10 @@ def weigh_by_signal(
     half_maps: Sequence[DensityMap] = (),
     mask: DensityMap | None = None,
 ) -> DensityMap:
-    """The map, whose solvent must be 0, through the gain. Its half maps are on the same grid."""
+    """The map, whose solvent must be 0, through the gain. Its half maps are on the same grid.
+
+    That has at most four voxels to the resolution. Further out, P is too small for single precision.
+    """
     border = int(2 * resolution / density.voxel_size)  # so that the filter does not wrap round
     shape = [fft_size(size + 2 * border) for size in density.values_zyx.shape]
     space = _FourierSpace(shape, resolution, density.voxel_size)

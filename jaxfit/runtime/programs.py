@@ -103,10 +103,16 @@ def _is_plain(option: object) -> bool:
 def _kind_of(leaf: Any) -> Hashable:
     """All that an executable demands of an argument."""
     if isinstance(leaf, np.ndarray):  # of which a call may have a hundred, and `jax.typeof` is slow with them
-        return leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype), False, None
+        return leaf.shape, _name_of(jax.dtypes.canonicalize_dtype(leaf.dtype)), False, None
     kind = jax.typeof(leaf)
     place = leaf.sharding if isinstance(leaf, jax.Array) and leaf.committed else None
-    return kind.shape, kind.dtype, kind.weak_type, place  # equal types may print differently
+    return kind.shape, _name_of(kind.dtype), kind.weak_type, place
+
+
+@cache
+def _name_of(dtype: np.dtype) -> str:
+    """Equal types may print differently, and NumPy is slow to name them."""
+    return dtype.name
 
 
 @cache
