@@ -43,8 +43,10 @@ def assemble_molecules(job: Job, *, sample: bool) -> Assembly:
     is_contested = {one: _is_contested(one, placed, placing.confident_fits) for one in placed}
     is_missing = any(sum(one.molecule is m for one in placed) < (m.copies or 1) for m in job.molecules)
     if sample or (job.links and (is_missing or any(is_contested.values()))):
-        sure = [
-            one for one, found in solutions.items() if found.verdict == "confident" and not is_contested[one]
+        sure = [  # of their places; no sampling could tell a relative from the model
+            one
+            for one, found in solutions.items()
+            if (found.verdict == "confident" or one.finding.fits_worse) and not is_contested[one]
         ]
         sampled = sample_missing(job, sure, placed)
     sampling, alternatives = None, []

@@ -107,12 +107,11 @@ def contest(job: Job, placements: Sequence[Placement], fits: Sequence[Candidate]
     return outcome
 
 
-def in_doubt(placement: Placement, rival: str = "") -> Placement:
+def in_doubt(placement: Placement, rival: str = "", *, fits_worse: bool = False) -> Placement:
     """No longer confident, since it may be another protein: the rival, if one was given."""
     finding = placement.finding
-    return replace(
-        placement, finding=finding._replace(verdict=doubted(finding.verdict), rival=rival or finding.rival)
-    )
+    finding = finding._replace(rival=rival or finding.rival, fits_worse=fits_worse or finding.fits_worse)
+    return replace(placement, finding=finding._replace(verdict=doubted(finding.verdict)))
 
 
 def _rivals(
@@ -189,21 +188,33 @@ def lesser_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:
     """Those that fit clearly worse than the best copy in every domain, and not only for being faint."""
 
     def are_lesser(job: Job, copies: Sequence[Placement]) -> np.ndarray:
-        lesser = np.ones(len(copies), bool)
-        for leaf in copies[0].molecule.tree.leaves:
+        lesser, molecule = np.ones(len(copies), bool), copies[0].molecule
+        mass = molecule.masses[molecule.is_core].sum()
+        for leaf in molecule.tree.leaves:
             if lesser.any():
-                lesser &= _fit_worse(job, copies, leaf.residues, allows_for_noise=True)
+                lesser &= _fit_worse(job, copies, leaf.residues, mass, allows_for_noise=True)
         return lesser
 
     return _unlike_the_best(job, placements, are_lesser)
 
 
 def doubtful_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:
-    """Those that fit clearly worse than the best copy as a whole, in what all copies show."""
+    """Those that fit clearly worse than the best copy as a whole, in the residues that both show."""
 
     def are_doubtful(job: Job, copies: Sequence[Placement]) -> np.ndarray:
-        shared = np.flatnonzero(np.all([copy.is_seen for copy in copies], 0) & copies[0].molecule.is_core)
-        return _fit_worse(job, copies, shared) if len(shared) else np.zeros(len(copies), bool)
+        masses = copies[0].molecule.masses
+        shown = {copy: np.flatnonzero(copy.is_seen & copy.molecule.is_core) for copy in copies}
+
+        def explained(copy: Placement) -> float:
+            own = shown[copy]
+            return masses[own].sum() * job.support(copy, own).correlations[0] if len(own) else 0.0
+
+        def is_doubtful(copy: Placement) -> bool:
+            shared = np.intersect1d(shown[copy], shown[best])
+            return len(shared) > 0 and _fit_worse(job, [copy, best], shared, masses[shared].sum())[0]
+
+        best = copies[int(np.argmax(threads.side_by_side(explained, copies)))]
+        return np.array(list(map(is_doubtful, copies)))
 
     return _unlike_the_best(job, placements, are_doubtful)
 
@@ -235,16 +246,21 @@ def _unlike_the_best(
 
 
 def _fit_worse(
-    job: Job, copies: Sequence[Placement], residues: np.ndarray, *, allows_for_noise: bool = False
+    job: Job,
+    copies: Sequence[Placement],
+    residues: np.ndarray,
+    mass: float,
+    *,
+    allows_for_noise: bool = False,
 ) -> np.ndarray:
     """For each copy, whether these residues of it fit clearly worse than those of the best do.
 
-    Noise alone takes the correlation of a faint copy down to √(1 − noise / variance).
+    The mass, in Da, sets the standard error. Noise alone takes the correlation of a faint copy down to
+    √(1 − noise / variance).
     """
     supports = threads.side_by_side(lambda copy: job.support(copy, residues), copies)
     correlations, variances = np.array([(one.correlations[0], one.variances[0]) for one in supports]).T
-    best, molecule = correlations.argmax(), copies[0].molecule
-    z = fisher_z(correlations, molecule.masses[molecule.is_core].sum(), job.target.resolution)
+    best, z = correlations.argmax(), fisher_z(correlations, mass, job.target.resolution)
     is_worse = (correlations < LIKE_THE_BEST * correlations[best]) & (z[best] - z > STANDARD_ERRORS)
     if is_worse.any() and allows_for_noise:
         noiseless = correlations / np.sqrt(

@@ -67,7 +67,6 @@ class Placing(NamedTuple):
     best_significance: float = 0.0  # of any search
     confident_fits: Sequence[Candidate] = ()  # of all searches, placed or not
     lesser_sites: Sequence[Candidate] = ()  # that fit a model clearly worse than its others
-    doubtful: Sequence[Placement] = ()  # that were placed although they do so as a whole
 
     def refusal(self, molecule: Molecule, missing: int = 0) -> Refusal:
         """For each of a molecule's missing copies, counted from 0."""
@@ -80,8 +79,9 @@ class Placing(NamedTuple):
         for (name, rival), count in contested.items():
             if rival:
                 yield f"{rival} explains {count} of the sites of {name} about as well, and may belong there"
-        for name, count in Counter(one.molecule.name for one in untie(self.doubtful)).items():
-            yield f"{name} fits {count} of its sites clearly worse than its best, as it would a relative's"
+        worse = Counter(one.molecule.name for one in untie(self.placements) if one.finding.fits_worse)
+        for name, count in worse.items():
+            yield f"{name} fits {count} of its sites clearly worse than its best; they may hold a relative"
         for molecule in dict.fromkeys(one.molecule for one in self.lesser_sites):
             empty = [one for one in self.lesser_sites if one.molecule is molecule and self._is_empty(one)]
             if count := sum(one.copies for one in empty):
@@ -117,10 +117,10 @@ def place_molecules(job: Job, *, fills_relatives: bool = False) -> Placing:
         placements = hinges.mend(untied)
     placements = placer.settle_contests(placements)
     doubtful = [] if fills_relatives else doubtful_copies(job, placements)
-    placements = [in_doubt(one) if one in doubtful else one for one in placements]
+    placements = [in_doubt(one, fits_worse=True) if one in doubtful else one for one in placements]
     confident_fits = [one for one in placer.fits if one.finding.verdict == "confident"]
     significance = max([0.0, *placer.significances])
-    return Placing(placements, placer.refusals, significance, confident_fits, placer.lesser_sites, doubtful)
+    return Placing(placements, placer.refusals, significance, confident_fits, placer.lesser_sites)
 
 
 def _is_hopeless(job: Job) -> bool:

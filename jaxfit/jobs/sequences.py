@@ -11,7 +11,7 @@ from jaxfit.chemistry.monomers import Dictionary
 from jaxfit.chemistry.results import COARSEST_TESTED, DISAGREES, ChainSequence, joint_verdict
 from jaxfit.io.streams import listed
 from jaxfit.jobs.atoms import refine_atoms
-from jaxfit.jobs.contest import in_doubt, lesser_copies
+from jaxfit.jobs.contest import doubtful_copies, in_doubt, lesser_copies
 from jaxfit.jobs.job import Job
 from jaxfit.jobs.judge import doubted, with_sequence
 from jaxfit.jobs.place import Placing, place_molecules
@@ -71,7 +71,7 @@ def place_for_renaming(job: Job) -> Placing:
     if job.target.resolution > COARSEST_TESTED:
         return place_molecules(job)
     placing = place_molecules(job, fills_relatives=True)
-    lesser = lesser_copies(job, placing.placements)
+    lesser = lesser_copies(job, placing.placements) + doubtful_copies(job, placing.placements)
     placements = [in_doubt(one) if one in lesser else one for one in placing.placements]
     return placing._replace(placements=placements)
 

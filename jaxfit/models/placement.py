@@ -26,6 +26,7 @@ class Finding(NamedTuple):
     precision: float = math.nan  # Å, of a sampled pose
     margin: float = math.nan  # nats, likewise
     rival: str = ""  # the name of a model that explains the site about as well
+    fits_worse: bool = False  # than the best copy of its molecule does, as a relative would
 
 
 @dataclass(frozen=True, eq=False)

@@ -117,6 +117,8 @@ def test_a_copy_that_only_one_of_its_domains_saves_is_in_doubt(rmsd, doubtful):
     placements = at_sites(job.molecules * 2)
     assert not lesser_copies(job, placements)
     assert doubtful_copies(job, placements) == placements[1:] * doubtful
+    half_seen = placements[0].hiding(np.arange(100) >= 50)
+    assert doubtful_copies(job, [*placements, half_seen]) == placements[1:] * doubtful
 
 
 @pytest.mark.slow
