@@ -1,6 +1,7 @@
 """`jaxfit.assemble` and `jaxfit.build`, which differ in whether the molecules may bend."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from jaxfit.api.calls import RunLog, checked_seed, make_settings
 from jaxfit.api.inputs import LinkSource, LocatedLinks, MapSource, load_links, require_inside
@@ -13,7 +14,7 @@ from jaxfit.api.molecules import (
     load_rigid_molecules,
     with_copies,
 )
-from jaxfit.api.targets import Resolution, load_target, subtract_fixed
+from jaxfit.api.targets import Resolution, load_target_and, subtract_fixed
 from jaxfit.chemistry.monomers import DictionarySource, read_dictionary
 from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
@@ -84,9 +85,8 @@ def assemble(
     chosen = make_settings(settings, half_maps, but=NOT_FOR_ASSEMBLE)
     entries, seed = with_copies(models, 1, "assemble"), _checked_options(symmetry, seed)
     log = RunLog(_monitor, map, models, mask, fixed, half_maps, crosslinks)
-    whole = load_target(map, resolution, log, mask, half_maps)
-    with log.monitor.stage("read"):
-        molecules = load_rigid_molecules(entries, chains, min_plddt)
+    read = partial(load_rigid_molecules, entries, chains, min_plddt)
+    whole, molecules = load_target_and(read, map, resolution, log, mask, half_maps)
     job, links = _make_job(molecules, whole, fixed, crosslinks, symmetry, chosen, seed, log)
 
     assembly = assemble_molecules(job, sample=sample)
@@ -168,9 +168,8 @@ def build(
     )
     proteins = None if sequences is None else read_proteins(sequences)
     dictionary = read_dictionary(restraints)
-    whole = load_target(map, resolution, log, mask, half_maps)
-    with log.monitor.stage("read"):
-        molecules = load_molecules(models, chains=chains, min_plddt=min_plddt, pae=pae, domains=domains)
+    read = partial(load_molecules, models, chains=chains, min_plddt=min_plddt, pae=pae, domains=domains)
+    whole, molecules = load_target_and(read, map, resolution, log, mask, half_maps)
     job, links = _make_job(
         molecules, whole, fixed, crosslinks, symmetry, chosen, seed, log, in_place=in_place
     )

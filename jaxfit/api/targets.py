@@ -1,10 +1,10 @@
 """From the map that the user named, with its mask, half maps and resolution, to a checked `Target`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from jaxfit.ops.density_map import DensityMap
 from jaxfit.settings import require_positive
 
 Resolution = float | Literal["auto"]
+Other = TypeVar("Other")
 
 NEAR_NYQUIST = 1.8  # voxels; quoted resolutions are rounded, so a little under 2 is let through
 GRID_TOLERANCE_VOXELS = 0.1  # at either end of the box; headers round the cell and the origin
@@ -44,6 +45,18 @@ def load_target(
 
     A stated resolution is checked meanwhile, and `log.catch_up` waits for that.
     """
+    return load_target_and(lambda: None, map, resolution, log, mask, half_maps)[0]
+
+
+def load_target_and(
+    read: Callable[[], Other],
+    map: MapSource,
+    resolution: Resolution,
+    log: RunLog,
+    mask: MapSource | None,
+    half_maps: Sequence[MapSource] | None,
+) -> tuple[Target, Other]:
+    """`load_target`, and another input, which is read while other cores find the molecule."""
     stated = stated_resolution(resolution)
     with log.monitor.stage("read"):
         density = load_map(map)
@@ -52,7 +65,8 @@ def load_target(
         halves = None if half_maps is None else _load_half_maps(half_maps, density)
         log.hold(note for other in (region, *(halves or ())) if other for note in other.warnings)
 
-        whole = make_target(density, stated or 2 * density.voxel_size, mask=region)
+        found = cores.begin(partial(make_target, density, stated or 2 * density.voxel_size, mask=region))
+        other_input, whole = read(), found()
         if halves:
             _require_same_molecule(halves, whole)
         if stated is None:
@@ -68,7 +82,7 @@ def load_target(
     }
     whole = replace(whole, half_maps=halves)
     cores.begin(lambda: (whole.uncut, whole.contour))  # every job needs both
-    return whole
+    return whole, other_input
 
 
 def subtract_fixed(
