@@ -30,7 +30,7 @@ METAL = 0.7  # an ion's, so that the atoms that it binds do not clash with it
 TRACE = 2.0  # of an atom that stands for its residue
 CLASH, HYDROGEN_BOND_CLASH = 0.4, 0.8  # Å of overlap
 FAR = 4  # bonds; heavy atoms this far apart may clash, and a hydrogen must be one bond further
-SLAB_ATOMS = 8192  # in a thinner slab, most of the search would be in the layer that the next one shares
+SLAB_ATOMS = 8192  # about; in a thinner slab, most of the search would be in the layer that the next shares
 
 
 class Spheres(NamedTuple):
@@ -98,20 +98,20 @@ def close_contacts(spheres: Spheres, all_xyz: np.ndarray, margin: float) -> Cont
 
     `all_xyz` has the shape (3, atoms + hydrogens). The cores share out slabs across the model's longest side.
     """
-    along = all_xyz[np.ptp(all_xyz, axis=1).argmax()]
-    order = np.flatnonzero(spheres.radii)
-    order = order[np.argsort(along[order])]
-    heights, sorted_xyz, radii = along[order], all_xyz.T[order], spheres.radii[order]
-    reach = max(2 * spheres.radii.max() + margin, 0)
+    heights, solid = all_xyz[np.ptp(all_xyz, axis=1).argmax()], np.flatnonzero(spheres.radii)
+    upwards, reach = solid[np.argsort(heights[solid])], max(2 * spheres.radii.max() + margin, 0)
+    edges = np.linspace(0, len(solid), 1 + max(round(len(solid) / SLAB_ATOMS), 1), dtype=int)
+    rising = heights[upwards]
 
-    def in_slab(first: int) -> Contacts:
+    def in_slab(slab: slice) -> Contacts:
         """The pairs whose lower atom is in the slab."""
-        top = heights[: first + SLAB_ATOMS].max(initial=-np.inf) + reach
-        near = slice(first, np.searchsorted(heights, top, "right"))
-        pairs = _close_pairs(sorted_xyz[near], radii[near], margin)
-        return contacts_among(spheres, order[first + pairs.compress(np.minimum(*pairs) < SLAB_ATOMS, 1)])
+        end = np.searchsorted(rising, rising[slab].max(initial=-np.inf) + reach, "right")
+        ranks = slab.start + np.argsort(upwards[slab.start : end])  # in the model's order, as the tables are
+        near, is_own = upwards[ranks], ranks < slab.stop
+        pairs = _close_pairs(all_xyz.T[near], spheres.radii[near], margin)
+        return contacts_among(spheres, near[pairs.compress(is_own[pairs[0]] | is_own[pairs[1]], 1)])
 
-    found = cores.each(in_slab, range(0, max(len(order), 1), SLAB_ATOMS))
+    found = cores.each(in_slab, list(map(slice, edges, edges[1:])))
     return Contacts(*map(np.hstack, zip(*found, strict=True)))
 
 

@@ -89,7 +89,9 @@ def test_riding_hydrogens_have_a_bonds_length_and_angles():
 
 
 @pytest.mark.parametrize("margin", [-0.4, 1.5])
-def test_the_contacts_are_all_close_pairs_that_are_enough_bonds_apart(margin):
+@pytest.mark.parametrize("slab_atoms", [20, 1000])
+def test_the_contacts_are_all_close_pairs_that_are_enough_bonds_apart(margin, slab_atoms, monkeypatch):
+    monkeypatch.setattr("jaxfit.chemistry.contacts.SLAB_ATOMS", slab_atoms)
     atoms, topology = chemistry(peptide(torsions=dict.fromkeys(range(22), (180, -60, -30))))
     all_xyz, spheres = with_hydrogens(topology.hydrogens, atoms.positions_xyz.T), topology.spheres
     count = all_xyz.shape[1]
