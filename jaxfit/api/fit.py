@@ -1,12 +1,11 @@
 """`jaxfit.fit`: one rigid body in one map."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from jaxfit.api.calls import RunLog, checked_seed, make_settings
-from jaxfit.api.inputs import LinkSource, LocatedLinks, MapSource, load_body, load_links, load_model_or_map
+from jaxfit.api.inputs import LinkSource, LocatedLinks, MapSource, load_links
 from jaxfit.api.listing import ModelSource
-from jaxfit.api.targets import Resolution, load_target_and, subtract_fixed
+from jaxfit.api.targets import Resolution, load_one_body
 from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
 from jaxfit.jobs.diagnosis import Placed, begin_voxel_check, check_hand, check_voxel_size, explain_failure
@@ -60,10 +59,9 @@ def fit(
     if chosen.hand == "both" and fixed is not None:
         raise InputError("a fixed model settles the map's hand; leave out --hand both or --fixed")
     log = RunLog(_monitor, map, model, mask, fixed, half_maps, crosslinks)
-    read = partial(load_model_or_map, model, chains, min_plddt)
-    whole, model = load_target_and(read, map, resolution, log, mask, half_maps)
-    target, fixed = subtract_fixed(whole, fixed, log)
-    body = load_body(model, whole, log)
+    whole, target, fixed, model, body = load_one_body(
+        map, model, resolution, log, chains, min_plddt, mask, fixed, half_maps
+    )
     links = None
     if crosslinks is not None:
         if isinstance(model, DensityMap):

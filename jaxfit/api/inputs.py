@@ -82,16 +82,6 @@ def without_strays(model: AtomicModel) -> AtomicModel:
     return replace(model, masses=np.where(stray, 0, model.masses), warnings=(*model.warnings, note))
 
 
-def load_body(model: AtomicModel | DensityMap, whole: Target, log: RunLog) -> Body:
-    """The rigid body that a model or a second map makes. All warnings so far are then shown."""
-    with log.monitor.stage("read"):
-        body = body_of(model, whole)
-    log.monitor.add_inputs(model)
-    log.details["model"] = model.name
-    log.warn(model.warnings)
-    return body
-
-
 def load_model_or_map(
     source: ModelSource | DensityMap, chains: Sequence[str] | None, min_plddt: float | None
 ) -> AtomicModel | DensityMap:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxfit.api.calls import RunLog, make_settings
-from jaxfit.api.inputs import MapSource, load_body, load_model_or_map, require_inside
+from jaxfit.api.inputs import MapSource, require_inside
 from jaxfit.api.listing import ModelSource
-from jaxfit.api.targets import Resolution, load_target_and, subtract_fixed
+from jaxfit.api.targets import Resolution, load_one_body
 from jaxfit.chemistry.monomers import DictionarySource, read_dictionary
 from jaxfit.cores import one_blas_thread
 from jaxfit.errors import InputError
@@ -68,10 +67,9 @@ def score(
     """
     chosen, log = _pose_settings(settings, half_maps, refine), RunLog(_monitor)
     proteins = None if sequences is None else read_proteins(sequences)
-    read = partial(load_model_or_map, model, chains, min_plddt)
-    whole, model = load_target_and(read, map, resolution, log, mask, half_maps)
-    target, fixed = subtract_fixed(whole, fixed, log)
-    body = load_body(model, whole, log)
+    whole, target, fixed, model, body = load_one_body(
+        map, model, resolution, log, chains, min_plddt, mask, fixed, half_maps
+    )
     log.catch_up()
     if not isinstance(model, DensityMap):
         log.warn(require_inside(model, whole.density))
@@ -123,10 +121,9 @@ def validate(
     log = RunLog(_monitor, map, model, mask, fixed, half_maps, restraints, file_of(sequences))
     proteins = None if sequences is None else read_proteins(sequences)
     dictionary = read_dictionary(restraints)
-    read = partial(load_model_or_map, model, chains, min_plddt)
-    whole, atoms = load_target_and(read, map, resolution, log, mask, half_maps)
-    target, fixed = subtract_fixed(whole, fixed, log)
-    body = load_body(atoms, whole, log)
+    whole, target, fixed, atoms, body = load_one_body(
+        map, model, resolution, log, chains, min_plddt, mask, fixed, half_maps
+    )
     if isinstance(atoms, DensityMap):
         raise InputError(f"{atoms.name} is a map, which has no atoms to validate; give a PDB or mmCIF file")
     log.catch_up()
@@ -195,10 +192,9 @@ def prepare_score(
         **settings: The options in docs/fitting.md, such as `score` and `precision`.
     """
     chosen, log = make_settings(settings, half_maps), RunLog()
-    read = partial(load_model_or_map, model, chains, min_plddt)
-    whole, model = load_target_and(read, map, resolution, log, mask, half_maps)
-    target, _ = subtract_fixed(whole, fixed, log)
-    body = load_body(model, whole, log)
+    _, target, _, _, body = load_one_body(
+        map, model, resolution, log, chains, min_plddt, mask, fixed, half_maps
+    )
     log.catch_up()
     density = jax.device_get(target.packed(target.resolution, chosen))
     footprint = Ladder(target, body, [target.resolution], chosen).footprint(target.resolution, FINE_POINTS)

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxfit import cores
 from jaxfit.api.calls import RunLog
-from jaxfit.api.inputs import MapSource, load_map, load_model, require_inside
+from jaxfit.api.inputs import MapSource, body_of, load_map, load_model, load_model_or_map, require_inside
 from jaxfit.api.listing import ModelSource
 from jaxfit.errors import InputError
 from jaxfit.io.maps import read_mask
@@ -21,6 +21,7 @@ from jaxfit.maps.grids import describe_grid
 from jaxfit.maps.residual import without
 from jaxfit.maps.resolution import contradiction, half_map_resolution, target_resolution
 from jaxfit.maps.target import Target
+from jaxfit.models.body import Body
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.settings import require_positive
@@ -97,6 +98,39 @@ def subtract_fixed(
             return whole, None
         log.hold(fixed.warnings + require_inside(fixed, whole.density))
         return without(whole, fixed.positions_xyz, fixed.masses), fixed
+
+
+class OneBody(NamedTuple):
+    """What a job on one rigid body has read."""
+
+    whole: Target
+    target: Target  # without the density of the fixed model
+    fixed: AtomicModel | None
+    model: AtomicModel | DensityMap
+    body: Body
+
+
+def load_one_body(
+    map: MapSource,
+    model: ModelSource | DensityMap,
+    resolution: Resolution,
+    log: RunLog,
+    chains: Sequence[str] | None,
+    min_plddt: float | None,
+    mask: MapSource | None,
+    fixed: ModelSource | None,
+    half_maps: Sequence[MapSource] | None,
+) -> OneBody:
+    """The model may be a second map. All warnings so far are then shown."""
+    read = partial(load_model_or_map, model, chains, min_plddt)
+    whole, model = load_target_and(read, map, resolution, log, mask, half_maps)
+    target, fixed = subtract_fixed(whole, fixed, log)
+    with log.monitor.stage("read"):
+        body = body_of(model, whole)
+    log.monitor.add_inputs(model)
+    log.details["model"] = model.name
+    log.warn(model.warnings)
+    return OneBody(whole, target, fixed, model, body)
 
 
 def stated_resolution(resolution: Resolution) -> float | None:

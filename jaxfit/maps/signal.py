@@ -47,7 +47,7 @@ def weigh_by_signal(
 ) -> DensityMap:
     """The map, whose solvent must be 0, through the gain. Its half maps are on the same grid.
 
-    That has at most four voxels to the resolution. Further out, P is too small for single precision.
+    The grid must have at most four voxels to the resolution, or P is too small for single precision.
     """
     border = int(2 * resolution / density.voxel_size)  # so that the filter does not wrap round
     shape = [fft_size(size + 2 * border) for size in density.values_zyx.shape]
