@@ -32,3 +32,13 @@ def data_dir():
 def fault(data_dir):
     """The path of a file that a release got wrong, in whichever of their two folders it lies."""
     return lambda name: next(data_dir.glob(f"*faults/{name}"))
+
+
+@pytest.fixture
+def start_workers(monkeypatch):
+    """A function that starts three, whatever the cores. They end with the test."""
+    from jaxfit.runtime import workers
+
+    monkeypatch.setattr(workers, "free_cores", lambda: 3)
+    with workers.ending_here():
+        yield workers.start

@@ -33,6 +33,7 @@ from jaxfit.maps.target import Target
 from jaxfit.models.links import Carrier
 from jaxfit.models.molecule import Molecule
 from jaxfit.models.placement import as_given
+from jaxfit.runtime import threads
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.sequences.alignment import read_proteins
 from jaxfit.settings import Settings
@@ -188,6 +189,7 @@ def build(
                 voxel_size=built.diagnosis.voxel_size,
                 dictionary=dictionary,
                 proteins=proteins,
+                may_hold_plddt=False,
             )
         copies = judged_copies(copies, validation, first=int(neighbour is not None))
         log.hold(sequence_warnings(validation.sequences, proteins))
@@ -223,8 +225,8 @@ def _make_job(
     target, fixed = subtract_fixed(whole, fixed, log)
     monitor, models = log.monitor, [molecule.model for molecule in molecules]
     with monitor.stage("read"):
-        for molecule in molecules:
-            log.hold(_checked(molecule, whole, in_place=in_place))
+        for notes in threads.side_by_side(partial(_checked, whole=whole, in_place=in_place), molecules):
+            log.hold(notes)
         table = None if crosslinks is None else load_links(crosslinks, models, fixed, log)
     log.catch_up()
     links = table.links if table else ()

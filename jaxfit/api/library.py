@@ -27,24 +27,16 @@ from jaxfit.models.model import AtomicModel
 from jaxfit.models.molecule import Molecule, make_molecule
 from jaxfit.models.placement import as_given
 from jaxfit.models.reading import Contents, select_atoms
+from jaxfit.runtime import workers
 from jaxfit.runtime.monitor import Monitor
-from jaxfit.runtime.threads import in_order
-from jaxfit.runtime.workers import Workers, free_cores
+from jaxfit.runtime.threads import in_order, side_by_side
 
 MOST_READERS = 8  # threads; they wait for the disk and unpack side by side, but share Python's lock
-FEWEST_WORKERS, MOST_WORKERS = 3, 16  # fewer leave no core idle that they could use; more outrun a GPU
-FEWEST_FILES = 48  # threads read fewer predictions before the workers have started
 FILES_PER_CALL, CALLS_AHEAD = 2, 6  # of each worker, so that it has work while a batch is on the devices
 KEPT_POINTS = 2**22  # of bodies that stay in memory, at 40 bytes each: a few thousand bodies
 MOST_REMARKS = 10  # a library of predictions would give the same advice a thousand times
 
 Prepared = TypeVar("Prepared")
-
-
-def workers_for(file_count: int) -> int:
-    """How many processes repay their start."""
-    count = min(free_cores(), MOST_WORKERS)
-    return count if count >= FEWEST_WORKERS and file_count >= FEWEST_FILES else 0
 
 
 def are_files(inputs: Sequence[Input], files: Files) -> bool:
@@ -72,15 +64,16 @@ class Library:
 
     def bodies(self) -> Iterator[tuple[str, Body]]:
         """All the parts that can be used, in order and with their names."""
-        return self.prepared(lambda body: body)
+        return self.prepared(lambda body: body, here=True)
 
     def prepared(
-        self, prepare: Callable[[Body], Prepared], workers: Workers | None = None
+        self, prepare: Callable[[Body], Prepared], *, here: bool = False
     ) -> Generator[tuple[str, Prepared], None, None]:
-        """`bodies`, each passed through `prepare` where it is read: in the workers, or else in threads."""
+        """`bodies`, each passed through `prepare` where it is read: in the workers, or `here` in threads."""
+        here = here or not (workers.count() and are_files(self.inputs, self.files))
         with TemporaryDirectory(prefix="jaxfit-") as scratch:
             fetched = (self._fetch(one, scratch) for one in self.inputs)
-            with closing(self._read_ahead(fetched, prepare, workers)) as groups:
+            with closing(self._read_ahead(fetched, prepare, here=here)) as groups:
                 for done, reads in enumerate(chain.from_iterable(groups)):
                     self.monitor.advance("screening", done, len(self.inputs))
                     for read in reads:
@@ -93,8 +86,11 @@ class Library:
         with suppress(InputError):  # which is raised again if such a file is needed
             self.files.on_disk([*paths, *filter(None, (find_pae(path, self.files) for path in split))])
 
-    def model(self, name: str) -> AtomicModel:
-        return replace(self._read_again(name).model(), name=name)
+    def models(self, names: Sequence[str]) -> list[AtomicModel]:
+        here = not are_files([self._source_of[name][0] for name in names], self.files)
+        with TemporaryDirectory(prefix="jaxfit-") as scratch:
+            places = [self._place_of(name, scratch) for name in names]
+            return side_by_side(lambda place: workers.call(self._reader.model, *place, here=here), places)
 
     def molecule(self, name: str) -> Molecule:
         """The residues that the part was searched with, so that it can be bent."""
@@ -137,10 +133,11 @@ class Library:
 
     def _read_again(self, name: str) -> _Part:
         with TemporaryDirectory(prefix="jaxfit-") as scratch:
-            one, wanted = self._source_of[name]
-            molecules = self._reader.molecules(self._fetch(one, scratch).input)
-            molecule = next(molecule for molecule in molecules if molecule[0].name == wanted)
-            return self._reader.parts(*molecule)[0][name]
+            return self._reader.part(*self._place_of(name, scratch))
+
+    def _place_of(self, name: str, scratch: str) -> tuple[Input, str, str]:
+        one, molecule = self._source_of[name]
+        return self._fetch(one, scratch).input, molecule, name
 
     def _fetch(self, one: Input, scratch: str) -> _Fetched:
         folder = Path(mkdtemp(dir=scratch)) if one.path and self.files.is_packed(one.path) else None
@@ -150,20 +147,20 @@ class Library:
             return _Fetched(one._replace(fault=str(error)), folder)
 
     def _read_ahead(
-        self, fetched: Iterator[_Fetched], prepare: Callable[[Body], Prepared], workers: Workers | None
+        self, fetched: Iterator[_Fetched], prepare: Callable[[Body], Prepared], *, here: bool
     ) -> Generator[list[list[_Read[Prepared]]], None, None]:
         read_all = self._reader.read_all
 
         def read(group: list[_Fetched]) -> list[list[_Read[Prepared]]]:
-            found = workers.call(read_all, group, prepare) if workers else read_all(group, prepare)
+            found = workers.call(read_all, group, prepare, here=here)
             for folder in filter(None, (one.folder for one in group)):
                 shutil.rmtree(folder)
             return found
 
-        if not workers:
-            return in_order(read, ([one] for one in fetched), min(free_cores() + 1, MOST_READERS))
+        if here:
+            return in_order(read, ([one] for one in fetched), min(workers.free_cores() + 1, MOST_READERS))
         groups = iter(lambda: list(islice(fetched, FILES_PER_CALL)), [])
-        return in_order(read, groups, len(workers), ahead=CALLS_AHEAD)
+        return in_order(read, groups, workers.count(), ahead=CALLS_AHEAD)
 
     def _usable(self, one: Input, read: _Read[Prepared]) -> Iterator[tuple[str, Prepared]]:
         self._remarks |= dict.fromkeys(read.warnings)
@@ -216,6 +213,12 @@ class _Reader(NamedTuple):
         if one.fault:
             raise InputError(one.fault)
         return open_molecules([one], self.chains)
+
+    def part(self, one: Input, molecule: str, name: str) -> _Part:
+        return self.parts(*next(found for found in self.molecules(one) if found[0].name == molecule))[0][name]
+
+    def model(self, one: Input, molecule: str, name: str) -> AtomicModel:
+        return replace(self.part(one, molecule, name).model(), name=name)
 
     def parts(self, one: Input, contents: Contents) -> tuple[dict[str, _Part], tuple[str, ...]]:
         """The molecule, or every node of the tree that `build` would search with; and the warnings."""

@@ -7,7 +7,7 @@ from typing import cast
 
 from jaxfit.api.calls import RunLog, make_settings
 from jaxfit.api.inputs import MapSource
-from jaxfit.api.library import Library, are_files, workers_for
+from jaxfit.api.library import Library, are_files
 from jaxfit.api.listing import ModelSource, list_inputs, origins
 from jaxfit.api.targets import Resolution, load_target, subtract_fixed
 from jaxfit.cores import one_blas_thread
@@ -22,11 +22,11 @@ from jaxfit.jobs.screen import Funnel, Screener
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body
 from jaxfit.models.model import AtomicModel
+from jaxfit.runtime import workers
 from jaxfit.runtime.monitor import Monitor
-from jaxfit.runtime.workers import Workers
-from jaxfit.settings import CHOICES, Settings
+from jaxfit.settings import Settings
 
-WORKER_MODULES = ("jaxfit.api.library", "jaxfit.jobs.first_pass")
+FEWEST_FOR_WORKERS = 48  # files; threads read fewer predictions before the workers have started
 KEPT_BYTES = 256 << 20  # of a tar, unpacked in the temporary folder: a thousand models are then read once
 UNPACKED_LEADERS = 100  # seldom do more get a full fit
 MIRRORED_MODELS = 10  # from the head of the ranking, where its outline puts a model even in the wrong hand
@@ -73,12 +73,10 @@ def screen(
     first_pass = first_pass and chosen.refine != "none"
 
     def start_workers(file_count: int) -> None:
-        if (
-            first_pass and chosen.score in CHOICES["score"]
-        ):  # the caller's own may exist in this process alone
-            workers.start(workers_for(file_count))
+        if first_pass and chosen.is_plain and file_count >= FEWEST_FOR_WORKERS:
+            workers.start()
 
-    with closing(Files(KEPT_BYTES, start_workers)) as files, closing(Workers(WORKER_MODULES)) as workers:
+    with closing(Files(KEPT_BYTES, start_workers)) as files, workers.ending_here():
         with log.monitor.stage("read"):
             given = models if isinstance(models, list | tuple) else [cast(ModelSource, models)]
             inputs = list_inputs([(source, None) for source in given], files, library=True)
@@ -88,14 +86,13 @@ def screen(
         target, fixed = subtract_fixed(whole, fixed, log)
         log.catch_up()
         library = Library(inputs, files, whole, chains, min_plddt, domains, log.monitor)
-        return _screen(target, fixed, library, workers, chosen, log, first_pass=first_pass)
+        return _screen(target, fixed, library, chosen, log, first_pass=first_pass)
 
 
 def _screen(
     target: Target,
     fixed: AtomicModel | None,
     library: Library,
-    workers: Workers,
     settings: Settings,
     log: RunLog,
     *,
@@ -105,10 +102,8 @@ def _screen(
     screener = Screener(target, library.whole, settings, monitor)
     funnel = Funnel(screener, library.body, library.skip, monitor)
     if first_pass:
-        sketches = library.prepared(
-            screener.sketcher, workers if are_files(library.inputs, library.files) else None
-        )
-        with monitor.stage("first pass"), closing(sketches), closing(workers):
+        sketches = library.prepared(screener.sketcher, here=not settings.is_plain)
+        with monitor.stage("first pass"), closing(sketches):
             funnel.pass_first(_keeping_bodies(library, sketches))
     with monitor.stage("screen"):
         if first_pass:
@@ -145,11 +140,10 @@ def _screen(
         "margin": None if math.isnan(margin) else round(margin, 1),
         "predictions": origins(library.inputs),
     }
+    models = library.models([one.name for one in ranking[: settings.solutions]])
     return ScreenResult(
         ranking=tuple(ranking),
-        best=tuple(
-            PlacedModel(library.model(one.name), 1, one.solution) for one in ranking[: settings.solutions]
-        ),
+        best=tuple(PlacedModel(model, 1, one.solution) for model, one in zip(models, ranking, strict=False)),
         skipped=tuple(library.skipped),
         answer=answer,
         sites=names,
@@ -192,7 +186,7 @@ def _worth_mirroring(
     """The leader that gains most in a first pass over the other hand; and the lightest, to check the size."""
     mirrored = whole.mirrored()
     screener = Screener(mirrored, mirrored, settings, Monitor())
-    batches = screener.first_pass((name, screener.sketcher(body)) for name, body in leaders.items())
+    batches = screener.first_pass(zip(leaders, screener.sketches(list(leaders.values())), strict=True))
     merits = {name: row.merit for batch in batches for name, row in batch.items()}
     gains = {entry.name: merits[entry.name] - entry.merit for entry in ranking[: len(leaders)]}
     chosen = max(gains, key=gains.__getitem__), min(leaders, key=lambda name: leaders[name].masses.sum())

@@ -1,6 +1,8 @@
 """Which atoms may clash, and from what distance. The clashscore and the repulsion both go by this."""
 
-from itertools import combinations_with_replacement
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
@@ -103,34 +105,43 @@ def close_contacts(spheres: Spheres, all_xyz: np.ndarray, margin: float) -> Cont
     edges = np.linspace(0, len(solid), 1 + max(round(len(solid) / SLAB_ATOMS), 1), dtype=int)
     rising = heights[upwards]
 
-    def in_slab(slab: slice) -> Contacts:
+    def in_slab(slab: slice) -> list[Contacts]:
         """The pairs whose lower atom is in the slab."""
         end = np.searchsorted(rising, rising[slab].max(initial=-np.inf) + reach, "right")
         ranks = slab.start + np.argsort(upwards[slab.start : end])  # in the model's order, as the tables are
         near, is_own = upwards[ranks], ranks < slab.stop
-        pairs = _close_pairs(all_xyz.T[near], spheres.radii[near], margin)
-        return contacts_among(spheres, near[pairs.compress(is_own[pairs[0]] | is_own[pairs[1]], 1)])
+        searches = _searches(all_xyz.take(near, 1), spheres.radii[near], margin)
 
-    found = cores.each(in_slab, list(map(slice, edges, edges[1:])))
-    return Contacts(*map(np.hstack, zip(*found, strict=True)))
+        def of_search(search: Callable[[], np.ndarray]) -> Contacts:
+            pairs = search()
+            return contacts_among(spheres, near[pairs.compress(is_own[pairs[0]] | is_own[pairs[1]], 1)])
+
+        return cores.each(of_search, searches)
+
+    found = chain.from_iterable(cores.each(in_slab, list(map(slice, edges, edges[1:]))))
+    return Contacts(*map(np.hstack, zip(contacts_among(spheres, np.zeros((2, 0), int)), *found, strict=True)))
 
 
-def _close_pairs(centres_xyz: np.ndarray, radii: np.ndarray, margin: float) -> np.ndarray:
-    """By classes of size, since one search with the largest radius would list several times as many pairs."""
+def _searches(centres_xyz: np.ndarray, radii: np.ndarray, margin: float) -> list[Callable[[], np.ndarray]]:
+    """Each gives the close pairs between two classes of size, of spheres whose centres are (3, n).
+
+    One search with the largest radius would list several times as many pairs.
+    """
     sizes = np.digitize(radii, [HYDROGEN, CARBON], right=True)
     groups = [group for size in range(3) if len(group := np.flatnonzero(sizes == size))]
-    trees = [KDTree(centres_xyz[group], balanced_tree=False, compact_nodes=False) for group in groups]
-    found = [np.zeros((2, 0), int)]
-    for j, i in combinations_with_replacement(range(len(groups)), 2):
+    trees = [KDTree(centres_xyz.T[group], balanced_tree=False, compact_nodes=False) for group in groups]
+
+    def between(j: int, i: int) -> np.ndarray:
         reach = radii[groups[i]].max() + radii[groups[j]].max() + margin
         if i == j:
-            found.append(groups[i][trees[i].query_pairs(reach, output_type="ndarray").T])
+            first, second = pairs = groups[i][trees[i].query_pairs(reach, output_type="ndarray").T]
         else:
             near = trees[i].sparse_distance_matrix(trees[j], reach, output_type="ndarray")
-            found.append(np.stack([groups[i][near["i"]], groups[j][near["j"]]]))
-    (first, second), by_axis = (pairs := np.hstack(found)), centres_xyz.T.copy()
-    squares = square(by_axis.take(first, 1) - by_axis.take(second, 1))
-    return pairs.compress(squares < (radii[first] + radii[second] + margin) ** 2, 1)
+            first, second = pairs = np.stack([groups[i][near["i"]], groups[j][near["j"]]])
+        squares = square(centres_xyz.take(first, 1) - centres_xyz.take(second, 1))
+        return pairs.compress(squares < (radii[first] + radii[second] + margin) ** 2, 1)
+
+    return [partial(between, *pair) for pair in combinations_with_replacement(range(len(groups)), 2)]
 
 
 def contacts_among(spheres: Spheres, pairs: np.ndarray) -> Contacts:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import jaxfit
 from jaxfit.errors import InputError
-from jaxfit.runtime import process
+from jaxfit.runtime import process, workers
 from jaxfit.settings import CHOICES, Settings
 
 _Table = dict[str, tuple[str, dict[str, Any]]]  # for each option, its help and the keywords of `add_argument`
@@ -104,6 +104,8 @@ def start_runtime(args: argparse.Namespace) -> None:
             os.environ.setdefault("JAX_PLATFORMS", "cpu")
         return
     process.claim_cores()
+    if process.is_command() and args.job in ("assemble", "build", "screen"):
+        workers.start()
     process.import_jax_for_command()
     process.configure()
     if "coordinator" in args:

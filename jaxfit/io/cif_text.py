@@ -316,9 +316,14 @@ def _families(spans: list[gemmi.ResidueSpan]) -> list[_Family]:
 
 def _names_by_place(span: gemmi.ResidueSpan) -> dict[_Place, str]:
     """Alternative residues at one place are joined with commas, as in gemmi's sequences."""
-    names, used = {}, Counter[tuple[int, str]]()
-    for group in span.residue_groups():
-        number = group[0].seqid.num or 0, group[0].seqid.icode
-        names[*number, used[number]] = ",".join(residue.name for residue in group)
-        used[number] += 1
+    names, used, last = dict[_Place, str](), Counter[tuple[int, str]](), None
+    for residue in span:
+        seqid = residue.seqid
+        number = seqid.num or 0, seqid.icode
+        if number == last:
+            names[*number, used[number] - 1] += f",{residue.name}"
+        else:
+            names[*number, used[number]] = residue.name
+            used[number] += 1
+        last = number
     return names

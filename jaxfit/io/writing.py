@@ -116,6 +116,6 @@ def write_csv(
 
 def _cell(value: object) -> str:
     text = "" if value is None else str(value)
-    if isinstance(value, numbers.Real) or _NUMBER.fullmatch(text):
+    if text.isalnum() or _NUMBER.fullmatch(text) or isinstance(value, numbers.Real):
         return text
     return _FORMULA_START.sub(r"\1'", text)

@@ -23,6 +23,7 @@ from jaxfit.refine.drafts import Draft, draft_as_given, once_at_each_site, only,
 from jaxfit.refine.jumps import with_best_peptides, with_best_rotamers
 from jaxfit.refine.likelihood import Band, Comparison, make_band
 from jaxfit.refine.parts import FINE, Part, Parts, State
+from jaxfit.runtime.threads import side_by_side
 
 NEAR_FIXED = 6.0  # Å, beyond one resolution length, within which the fixed model takes part
 
@@ -102,7 +103,7 @@ def without_plddt(fixed: AtomicModel, refined: Sequence[AtomicModel]) -> AtomicM
 
 def _parts(job: Job, drafts: Sequence[Draft]) -> Parts:
     resolution = job.whole.resolution
-    built = once_at_each_site(drafts, [draft.part(resolution) for draft in drafts])
+    built = once_at_each_site(drafts, side_by_side(lambda draft: draft.part(resolution), drafts))
     fixed = _fixed_draft(job, built, drafts[0].dictionary)
     still = [
         draft.part(resolution)._replace(is_movable=np.zeros(len(draft.sources), bool)) for draft in fixed
@@ -114,7 +115,7 @@ def _with_side_chains(
     job: Job, drafts: list[Draft], parts: Parts, comparison: Comparison
 ) -> tuple[list[Draft], Parts, State]:
     """Complete those that the models lack, each in its best rotamer, unless the map fits worse with them."""
-    whole = [draft.completed() for draft in drafts]
+    whole = side_by_side(Draft.completed, drafts)
     if whole != drafts:
         more, (band, mask_zyx, *_) = _parts(job, whole), comparison
         state = with_best_rotamers(more, more.start, comparison, only_new=True)

@@ -55,12 +55,36 @@ def build_molecules(
     """Every copy that was asked for has an entry, and an open molecule has one even if no copy fits."""
     search = place_for_renaming if proteins else place_molecules
     placing = _take_as_given(job) if in_place else search(job)
-    telling, diagnosis, sampling = _telling_domains(placing.placements), Diagnosis({}), None
-    if telling:
+    telling = _telling_domains(placing.placements)
+
+    def diagnose() -> Diagnosis:
+        if not telling:
+            return Diagnosis({}) if in_place else placing.explain_failure(job)
         with job.monitor.stage("diagnose"):
-            diagnosis = check_domains(job.target, telling)
-    elif not in_place:
-        diagnosis = placing.explain_failure(job)
+            return check_domains(job.target, telling)
+
+    with threads.beside(diagnose) as diagnosed:
+        built = _built(job, placing, dictionary, proteins, in_place=in_place, keep_all=keep_all)
+        diagnosis = diagnosed()
+    if telling and not diagnosis.warnings:
+        with job.monitor.stage("diagnose"):
+            copies = [copy for own in built.copies.values() for copy in own if copy.model]
+            diagnosis = check_starts(job.target, copies, diagnosis)
+    warnings = *diagnosis.warnings, *built.diagnosis.warnings
+    return built._replace(diagnosis=diagnosis._replace(warnings=warnings))
+
+
+def _built(
+    job: Job,
+    placing: Placing,
+    dictionary: Dictionary,
+    proteins: Proteins | None,
+    *,
+    in_place: bool,
+    keep_all: bool,
+) -> Built:
+    """Its diagnosis holds only the warnings about the sites."""
+    sampling = None
     if job.links and not in_place:
         placing, sampling = _place_by_links(job, placing)
 
@@ -84,9 +108,6 @@ def build_molecules(
         for placement, mates in zip(placements, finished, strict=True):
             own = built.setdefault(placement.molecule, [])
             own += [replace(copy, copy=number) for number, copy in enumerate(mates, len(own) + 1)]
-    if telling and not diagnosis.warnings:
-        with job.monitor.stage("diagnose"):
-            diagnosis = check_starts(job.target, [copy for own in built.values() for copy in own], diagnosis)
 
     copies = {molecule: built.get(molecule, []) for molecule in job.molecules}
     for molecule, own in copies.items():
@@ -102,8 +123,7 @@ def build_molecules(
         "symmetry_kept": any(one.copies > 1 for one in placements),
         **of_atoms,
     }
-    diagnosis = diagnosis._replace(warnings=(*diagnosis.warnings, *placing.warnings()))
-    return Built(copies, sampling, diagnosis, details)
+    return Built(copies, sampling, Diagnosis({}, tuple(placing.warnings())), details)
 
 
 def _take_as_given(job: Job) -> Placing:

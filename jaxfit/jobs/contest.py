@@ -61,10 +61,13 @@ class Likenesses(NamedTuple):
 def find_likenesses(molecules: Sequence[Molecule], holders: Set[Molecule]) -> Likenesses:
     """Two models of one protein are no rivals: whichever holds a site, the answer is the same."""
     found, masses = Likenesses({}, set()), {one: one.masses[one.is_core].sum() for one in molecules}
-    for a, b in combinations(molecules, 2):
-        if not {a, b} & holders or max(masses[a], masses[b]) > SIMILAR_MASS * min(masses[a], masses[b]):
-            continue
-        if not share_a_fold(a, b, alignment := align(a, b)):
+    pairs = [
+        (a, b)
+        for a, b in combinations(molecules, 2)
+        if {a, b} & holders and max(masses[a], masses[b]) <= SIMILAR_MASS * min(masses[a], masses[b])
+    ]
+    for (a, b), alignment in zip(pairs, threads.side_by_side(lambda pair: align(*pair), pairs), strict=True):
+        if not share_a_fold(a, b, alignment):
             found.strangers.update([(a, b), (b, a)])
         elif alignment.identity < SAME_PROTEIN:
             found.relatives.update({(a, b): alignment, (b, a): alignment.reversed()})
@@ -74,11 +77,8 @@ def find_likenesses(molecules: Sequence[Molecule], holders: Set[Molecule]) -> Li
 def contest(job: Job, placements: Sequence[Placement], fits: Sequence[Candidate]) -> Outcome:
     """`fits` are the believable ones of all searches, which show where a model of another fold fits too."""
     likenesses = find_likenesses(job.molecules, {one.molecule for one in placements})
-    rivals = {
-        (site, rival): laid
-        for site, holder in enumerate(placements)
-        for rival, laid in _rivals(job, holder, likenesses, fits)
-    }
+    of_each = threads.side_by_side(lambda holder: list(_rivals(job, holder, likenesses, fits)), placements)
+    rivals = {(site, rival): laid for site, own in enumerate(of_each) for rival, laid in own}
     if not rivals:
         return Outcome(list(placements), {})
     loose_job, holders = _bendable_job(job), list(map(_bendable, placements))
@@ -101,8 +101,10 @@ def contest(job: Job, placements: Sequence[Placement], fits: Sequence[Candidate]
         }:
             closest = min(others, key=others.__getitem__)
             without = {key: lead for key, lead in options.items() if key != (site, winner)}
-            margin = min(others[closest] - options[site, winner], _assignment(placements, without)[1] - least)
-            if margin < max(CLEAR_NATS * holder.copies, CLEAR_SHARE * explained[site]):
+            clear = max(CLEAR_NATS * holder.copies, CLEAR_SHARE * explained[site])
+            if others[closest] - options[site, winner] < clear or _has_less(
+                placements, without, least + clear
+            ):
                 outcome.rivals[placed] = closest
     return outcome
 
@@ -182,6 +184,12 @@ def _assignment(
     if not found.success:
         return [], np.inf
     return [molecule for molecule, share in zip(molecules, found.x, strict=True) if share > 0.5], found.fun
+
+
+def _has_less(sites: Sequence[Placement], options: dict[tuple[int, Molecule], float], nats: float) -> bool:
+    """Whether some assignment has. Mostly none would even with any number of copies, which is soon seen."""
+    best_of_each = {site: lead for (site, _), lead in sorted(options.items(), key=lambda item: -item[1])}
+    return sum(best_of_each.values()) < nats and _assignment(sites, options)[1] < nats
 
 
 def lesser_copies(job: Job, placements: Sequence[Placement]) -> list[Placement]:

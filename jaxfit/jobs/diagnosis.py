@@ -25,7 +25,7 @@ from jaxfit.models.reading import model_from_structure
 from jaxfit.ops.arrays import pad_to
 from jaxfit.ops.so3 import apply_matrix, rotation_from_vector
 from jaxfit.refine.optimise import minimise, with_slopes
-from jaxfit.runtime import devices
+from jaxfit.runtime import devices, workers
 from jaxfit.runtime.devices import in_single_precision, on_first_device, same_on_all_hosts
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.settings import Settings, default_score
@@ -84,24 +84,24 @@ class _Linearised(NamedTuple):
 
 
 def _linearised(target: Target, body: Body) -> _Linearised:
-    resolution, voxel_size = target.resolution, target.refinement_voxel(target.resolution)
+    where = target.resolution, target.refinement_voxel(target.resolution), _settings(target)
+    return kept(body, ("linearised", *where), partial(workers.call, _linearise, body, *where))
 
-    def make() -> _Linearised:
-        template = make_template(body, resolution, voxel_size, _settings(target))
-        values_zyx, inside = template.density.values_zyx, np.flatnonzero(template.mask_zyx > 0)
-        drawn = spread_by_weight(template.mask_zyx.ravel()[inside], MOST_POINTS)
-        voxels = inside[drawn[np.diff(drawn, prepend=-1) > 0]]
-        points_xyz, slopes_xyz = template.points_and_slopes(voxels)
-        motions = *np.cross(points_xyz, slopes_xyz, axis=0), *slopes_xyz, (points_xyz * slopes_xyz).sum(0)
-        nuisances = ops.laplacian(values_zyx, xp=np).ravel()[voxels], np.ones(len(voxels))
-        design = np.vstack([values_zyx.ravel()[voxels], -np.array(motions), *nuisances])
-        lengths = np.linalg.norm(design, axis=1, keepdims=True) + np.finfo(np.float32).tiny
-        solver = np.linalg.pinv(np.inner(unit := design / lengths, unit), hermitian=True) @ unit / lengths
-        # Points closer than half the resolution are not independent.
-        repeats = max(len(voxels) / template.mask_zyx.sum() * (resolution / 2 / voxel_size) ** 3, 1)
-        return _Linearised(points_xyz.astype(np.float32), design, solver, repeats)
 
-    return kept(body, ("linearised", resolution, voxel_size, _settings(target).score), make)
+def _linearise(body: Body, resolution: float, voxel_size: float, settings: Settings) -> _Linearised:
+    template = make_template(body, resolution, voxel_size, settings)
+    values_zyx, inside = template.density.values_zyx, np.flatnonzero(template.mask_zyx > 0)
+    drawn = spread_by_weight(template.mask_zyx.ravel()[inside], MOST_POINTS)
+    voxels = inside[drawn[np.diff(drawn, prepend=-1) > 0]]
+    points_xyz, slopes_xyz = template.points_and_slopes(voxels)
+    motions = *np.cross(points_xyz, slopes_xyz, axis=0), *slopes_xyz, (points_xyz * slopes_xyz).sum(0)
+    nuisances = ops.laplacian(values_zyx, xp=np).ravel()[voxels], np.ones(len(voxels))
+    design = np.vstack([values_zyx.ravel()[voxels], -np.array(motions), *nuisances])
+    lengths = np.linalg.norm(design, axis=1, keepdims=True) + np.finfo(np.float32).tiny
+    solver = np.linalg.pinv(np.inner(unit := design / lengths, unit), hermitian=True) @ unit / lengths
+    # Points closer than half the resolution are not independent.
+    repeats = max(len(voxels) / template.mask_zyx.sum() * (resolution / 2 / voxel_size) ** 3, 1)
+    return _Linearised(points_xyz.astype(np.float32), design, solver, repeats)
 
 
 def _best_growth(

@@ -1,12 +1,12 @@
 """Fit one body into one map: search, refine and judge, and search more finely if that settles nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
 import numpy as np
 
-from jaxfit import cores
 from jaxfit.jobs.judge import (
     SAME_BASIN,
     STANDS_OUT,
@@ -31,6 +31,7 @@ from jaxfit.jobs.search import (
     Budget,
     Plan,
     Search,
+    begin_preparing,
     distinct,
     make_plan,
     make_problem,
@@ -39,13 +40,14 @@ from jaxfit.jobs.search import (
     search_problem,
 )
 from jaxfit.maps.grids import values_at
-from jaxfit.maps.support import Support, measure_support, probe_of
+from jaxfit.maps.support import Support, measure_support
 from jaxfit.maps.target import Target
-from jaxfit.maps.template import FINE_POINTS, Template
+from jaxfit.maps.template import FINE_POINTS, Footprint, Template, make_footprint, make_template
 from jaxfit.models.body import Body, Poses, join_poses
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.so3 import angle_for_count
 from jaxfit.refine.poses import FINEST, SCORE_ONLY, Ladder, Stage, ladder
+from jaxfit.runtime import workers
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.search import engines
 from jaxfit.settings import Settings
@@ -186,7 +188,6 @@ def glance(target: Target, search: Search, settings: Settings, monitor: Monitor)
     filtered = search.problem.filtered
     levels = tuple(ladder(filtered.resolution, target.resolution))
     plan = Plan(filtered.resolution, filtered.voxel_size, angle_for_count(len(search.rotations)), levels)
-    _begin_preparing(target, search.body, plan, settings)
     return _refined(target, plan, search, replace(settings, candidates=2 * FINALISTS), monitor)
 
 
@@ -230,17 +231,10 @@ def _settle(first: Fit, settings: Settings, monitor: Monitor) -> Fit:
 def _fit_with(
     target: Target, body: Body, plan: Plan, settings: Settings, monitor: Monitor, seeds: Poses | None = None
 ) -> Fit:
-    _begin_preparing(target, body, plan, settings)
+    begin_preparing(target, body, plan.levels, settings)
     with jax.enable_x64(settings.precision == "double"):
         search = run_search(target, body, plan, settings, monitor)
     return _refined(target, plan, search, settings, monitor, seeds)
-
-
-def _begin_preparing(target: Target, body: Body, plan: Plan, settings: Settings) -> None:
-    """Let other cores make what refining and judging will need of the body."""
-    if settings.refine != "none":
-        Ladder(target, body, plan.levels, settings).begin(ROUGH, FINE)
-        cores.begin(partial(probe_of, body, target.resolution))
 
 
 def _refined(
@@ -267,7 +261,8 @@ def _judged(
 ) -> Fit:
     body = search.body
     with monitor.stage("judge"):
-        ranking = rank_solutions(body, poses, background, settings.solutions, normalised=settings.normalised)
+        rank = partial(rank_solutions, normalised=settings.normalised)
+        ranking = workers.call(rank, body, poses, background, settings.solutions)
         resolution = plan.resolution if settings.refine == "none" else target.resolution
         support = measure_support(target, body, ranking.poses, resolution)
         evidence = weigh_evidence(ranking, support, body.masses.sum(), resolution)
@@ -303,10 +298,10 @@ class _SiteLadder(Ladder):
     def keeper(self) -> object:
         return self
 
-    def template(self, resolution: float) -> Template:
-        own = super().template(resolution)
-        filtered = self.target.filtered(resolution, own.density.voxel_size, self.settings)
-        return _as_at_site(own, filtered.density, self.site)
+    def footprints(self, resolution: float, counts: Sequence[int]) -> list[Footprint]:
+        where = resolution, self.target.refinement_voxel(resolution), self.settings
+        seen = _as_at_site(make_template(self.body, *where), self.target.filtered(*where).density, self.site)
+        return [make_footprint(seen, count) for count in counts]
 
 
 def _as_at_site(template: Template, filtered: DensityMap, site: Poses) -> Template:

@@ -49,6 +49,7 @@ from jaxfit.maps.support import Support, measure_support
 from jaxfit.models.body import make_body
 from jaxfit.models.molecule import MOST_COPIES, Molecule
 from jaxfit.models.placement import Placement, seen_masses, untie
+from jaxfit.refine.bending import begin_preparing
 from jaxfit.runtime import threads
 
 # A molecule is *counted* if the user gave its number of copies, and *open* if the map is to decide.
@@ -229,6 +230,8 @@ class _Placer:
         before, self._doubtful = len(self.placements), []
         for wave in self._waves(parts):
             self.remainder.search_roughly([part for part in wave if not self._is_finer.get(part.molecule)])
+            for part in wave if self.job.bends else ():
+                begin_preparing(part.molecule)
             found = threads.side_by_side(partial(self._search, symmetric=symmetric), wave)
             candidates = [one for own in found for one in own]
             confident = [one for one in candidates if one.finding.verdict == "confident"]

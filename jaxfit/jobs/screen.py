@@ -32,8 +32,9 @@ from jaxfit.jobs.search import QUICK, USUAL
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Body, Poses
 from jaxfit.refine.poses import BODIES
+from jaxfit.runtime import workers
 from jaxfit.runtime.monitor import Monitor
-from jaxfit.runtime.threads import in_order, task_count
+from jaxfit.runtime.threads import in_order, side_by_side, task_count
 from jaxfit.settings import Settings
 
 Batch = dict[str, Sketch]
@@ -71,10 +72,14 @@ class Screener:
     def of_decoys(self, bodies: Sequence[Body], first_seed: int) -> list[Screened]:
         """The first pass of one decoy for each body."""
         decoys = list(map(decoy_of, bodies, count(first_seed)))
-        named = zip(map(str, count()), in_order(self.sketcher, decoys, task_count()), strict=False)
+        named = zip(map(str, count()), self.sketches(decoys), strict=False)
         found = [row for batch in self.first_pass(named) for row in batch.values()]
         self.offer_state()
         return found
+
+    def sketches(self, bodies: Sequence[Body]) -> list[Sketch]:
+        sketch = partial(workers.call, self.sketcher, here=not self.settings.is_plain)
+        return side_by_side(sketch, bodies)
 
     def offer_state(self) -> None:
         self._saved.offer()

@@ -1,26 +1,30 @@
 """One search of one body: how fine it is, what it may cost, and the refinement of the poses that it finds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxfit import cores, ops
 from jaxfit.errors import InputError
 from jaxfit.maps.simulation import LARGEST_GRID
+from jaxfit.maps.support import probe_of
 from jaxfit.maps.target import Target
-from jaxfit.maps.template import FINE_POINTS, make_template
+from jaxfit.maps.template import FINE_POINTS, Template, make_template
 from jaxfit.models.body import Body, Poses, join_poses, spread_by_weight
 from jaxfit.ops.arrays import round_up
 from jaxfit.ops.so3 import angle_for_count
 from jaxfit.refine.poses import CHUNK, FINEST, SCORE_ONLY, Ladder, Stage, ladder
+from jaxfit.runtime import threads, workers
 from jaxfit.runtime.monitor import Monitor
 from jaxfit.search import engines, rough, texture
 from jaxfit.search.peaks import best_positions, keep_apart, watershed_peaks
 from jaxfit.search.problem import BestRotations, Problem
 from jaxfit.settings import Settings
+
+Result = TypeVar("Result")
 
 SEARCH_RESOLUTION_PER_RADIUS = 0.55  # finer detail than this is not needed to tell poses apart
 SEARCH_VOXELS_PER_RESOLUTION = 3
@@ -162,7 +166,7 @@ class Search:
 def make_problem(target: Target, body: Body, resolution: float, voxel: float, settings: Settings) -> Problem:
     cores.begin(partial(target.reach, body))
     level = target.filtered(resolution, voxel, settings)
-    template = make_template(body, resolution, voxel, settings)
+    template = workers.call(make_template, body, resolution, voxel, settings, here=not settings.is_plain)
     return Problem(level, template, target.allowed_zyx(body, level.grid))
 
 
@@ -170,8 +174,7 @@ def run_search(target: Target, body: Body, plan: Plan, settings: Settings, monit
     if settings.rotation == "texture":
         texture.require_cupy()
     with monitor.stage("prepare"):
-        make = partial(make_problem, target, body, plan.resolution, plan.voxel, settings)
-        made = cores.begin(make) if settings.is_plain else make
+        made = _begun(partial(make_problem, target, body, plan.resolution, plan.voxel, settings), settings)
         _ = target.filtered(plan.resolution, plan.voxel, settings).density  # meanwhile; every engine reads it
         problem = made()
     return search_problem(body, problem, plan.angle, settings, monitor)
@@ -191,20 +194,42 @@ def search_problem(
 
 def rough_searches(target: Target, bodies: Sequence[Body], settings: Settings) -> list[Search]:
     """By the search of a screen's first pass, which takes all bodies of about one size together."""
-    resolutions, found = [rough.resolution_for(target.resolution, body) for body in bodies], {}
-    for resolution in dict.fromkeys(resolutions):
-        own = [body for body, its in zip(bodies, resolutions, strict=True) if its == resolution]
-        templates = [
-            make_template(body, resolution, rough.template_voxel(resolution), settings) for body in own
-        ]
+    resolutions = {body: rough.resolution_for(target.resolution, body) for body in bodies}
+
+    def template_of(body: Body) -> Template:
+        arguments = body, resolutions[body], rough.template_voxel(resolutions[body]), settings
+        return workers.call(make_template, *arguments, here=not settings.is_plain)
+
+    def search_at(resolution: float) -> list[Search]:
+        own = [body for body in resolutions if resolutions[body] == resolution]
         lattice = rough.lattice_of(target, resolution, settings)
+        templates = [begun[body]() for body in own]
         allowed_zyx = np.zeros(lattice.filtered.grid.values_zyx.shape, bool)
         allowed_zyx[tuple(lattice.positions_zyx)] = True
         winners = rough.best_rotations(lattice, np.stack(list(map(rough.template_cubes, templates))))
-        for body, template, best in zip(own, templates, winners, strict=True):
-            problem = Problem(lattice.filtered, template, allowed_zyx)
-            found[body] = Search(body, problem, rough.rotations(), "rough", best)
+        return [
+            Search(body, Problem(lattice.filtered, template, allowed_zyx), rough.rotations(), "rough", best)
+            for body, template, best in zip(own, templates, winners, strict=True)
+        ]
+
+    begun = {body: _begun(partial(template_of, body), settings) for body in bodies}
+    for body, resolution in resolutions.items():
+        begin_preparing(target, body, ladder(resolution, target.resolution), settings)
+    groups = threads.side_by_side(search_at, list(dict.fromkeys(resolutions.values())))
+    found = {search.body: search for group in groups for search in group}
     return [found[body] for body in bodies]
+
+
+def begin_preparing(target: Target, body: Body, levels: Sequence[float], settings: Settings) -> None:
+    """Let other cores make what refining and judging will need of the body."""
+    if settings.refine != "none":
+        Ladder(target, body, levels, settings).begin(ROUGH)
+        cores.begin(partial(probe_of, body, target.resolution))
+
+
+def _begun(work: Callable[[], Result], settings: Settings) -> Callable[[], Result]:
+    """On another core, unless the settings make templates by more than NumPy."""
+    return cores.begin(work) if settings.is_plain else work
 
 
 def refine_candidates(

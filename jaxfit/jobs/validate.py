@@ -19,7 +19,7 @@ from jaxfit.maps.target import Target
 from jaxfit.maps.validation.results import Clashes, ResidueLabels, Validation, poor_fits, rank_places
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.runtime import threads
+from jaxfit.runtime import threads, workers
 from jaxfit.sequences.alignment import Proteins
 from jaxfit.sequences.checks import check_sequences
 
@@ -53,6 +53,7 @@ def validate_models(
     merged: bool = True,
     dictionary: Dictionary | None = None,
     proteins: Proteins | None = None,
+    may_hold_plddt: bool = True,
 ) -> Validation:
     """Measure several models together, where they lie.
 
@@ -63,6 +64,7 @@ def validate_models(
         merged: Whether chains have the ids that `write_assembly` gives them, or else their own.
         dictionary: The ideal geometry of ligands. By default, that of the library that CLIBD_MON names.
         proteins: Sequences to rank for each chain.
+        may_hold_plddt: Whether a B column may. Refined B factors can look like pLDDT by chance.
     """
     # Imported here, so that commands that validate nothing do not load most of SciPy.
     from scipy import fft
@@ -72,7 +74,7 @@ def validate_models(
 
     density = target.density
     residues = scatterers.label_residues(models, merged=merged)
-    everything, notes = scatterers.gather_scatterers(models, residues)
+    everything, notes = scatterers.gather_scatterers(models, residues, may_hold_plddt=may_hold_plddt)
     outside = model_map.distances_outside(density, everything.positions_xyz)
     atoms = everything.take(outside < target.resolution)  # those whose density reaches into the box
     if not atoms.masses.any():
@@ -94,7 +96,7 @@ def validate_models(
     ask = partial(check_sequences, target, models, proteins, merged=merged, for_nats=False)
     with (
         threads.beside(partial(q_scores, density, everything.positions_xyz[heavy])) as resolved,
-        threads.beside(partial(_chemistry, models, judged, residues, dictionary)) as measured,
+        threads.beside(partial(workers.call, _chemistry, models, judged, residues, dictionary)) as measured,
         threads.beside(ask) as asked,
         fft.set_workers(cores.core_count()),
     ):

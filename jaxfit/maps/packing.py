@@ -13,7 +13,7 @@ from jaxfit.ops.sampling import PackedVolume, pack_volume, sample
 from jaxfit.runtime import devices
 
 USUAL_VOXELS = 2**21  # most maps are padded to this, and so share their programs
-READ_VOXELS = 2**22  # which holds nearly all that symmetry and validation read, so one program serves them
+READ_VOXELS = 2**22  # which holds nearly all that the search for symmetry reads, so one program serves it
 CPU_POINTS, GPU_POINTS = 2**14, 2**16  # in one call of a device, which then takes about as long as the call
 
 Tree = TypeVar("Tree")

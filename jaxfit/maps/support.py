@@ -31,7 +31,7 @@ from jaxfit.ops.arrays import pad_to
 from jaxfit.ops.sampling import LARGE_VOXELS
 from jaxfit.ops.scores import HIGH_PASS_NCC, VARIANCE_FLOOR, WEIGHTED_NCC
 from jaxfit.ops.so3 import apply_matrix
-from jaxfit.runtime import devices
+from jaxfit.runtime import devices, workers
 from jaxfit.settings import Settings
 
 VOXELS_PER_RESOLUTION = 2.5  # a grid this coarse holds nothing beyond the resolution
@@ -77,21 +77,21 @@ class Probe(NamedTuple):
 
 def probe_of(body: Body, resolution: float) -> Probe:
     """It is kept for as long as the body."""
+    return kept(body, ("probe", resolution), partial(workers.call, _make_probe, body, resolution))
 
-    def make() -> Probe:
-        voxel_size, band = resolution / VOXELS_PER_RESOLUTION, Settings(score=HIGH_PASS_NCC)
-        footprint = make_footprint(make_template(body, resolution, voxel_size, band), FINE_POINTS)
-        points_xyz, template, mask, _ = footprint
-        centres_xyz = (body.residues.centres_xyz if body.residues else body.landmarks_xyz).astype(np.float32)
-        anchors_xyz = centres_xyz[:: -(-len(centres_xyz) // MOST_ANCHORS)]
-        nearest = pad_to(_nearest(points_xyz.T[: np.count_nonzero(mask)], anchors_xyz), FINE_POINTS)
-        sigma = max(LEAST_SIGMA, REACH_PER_RESOLUTION * resolution)
-        pooling = np.ones((len(anchors_xyz), 1 + len(centres_xyz)), np.float32)
-        pooling[:, 1:] = _gaussians(anchors_xyz / sigma, centres_xyz / sigma)
-        own_sums = [np.bincount(nearest, mask * template**power, len(pooling)) for power in range(3)]
-        return Probe(footprint, nearest, pooling, np.array(own_sums, np.float32) @ pooling)
 
-    return kept(body, ("probe", resolution), make)
+def _make_probe(body: Body, resolution: float) -> Probe:
+    voxel_size, band = resolution / VOXELS_PER_RESOLUTION, Settings(score=HIGH_PASS_NCC)
+    footprint = make_footprint(make_template(body, resolution, voxel_size, band), FINE_POINTS)
+    points_xyz, template, mask, _ = footprint
+    centres_xyz = (body.residues.centres_xyz if body.residues else body.landmarks_xyz).astype(np.float32)
+    anchors_xyz = centres_xyz[:: -(-len(centres_xyz) // MOST_ANCHORS)]
+    nearest = pad_to(_nearest(points_xyz.T[: np.count_nonzero(mask)], anchors_xyz), FINE_POINTS)
+    sigma = max(LEAST_SIGMA, REACH_PER_RESOLUTION * resolution)
+    pooling = np.ones((len(anchors_xyz), 1 + len(centres_xyz)), np.float32)
+    pooling[:, 1:] = _gaussians(anchors_xyz / sigma, centres_xyz / sigma)
+    own_sums = [np.bincount(nearest, mask * template**power, len(pooling)) for power in range(3)]
+    return Probe(footprint, nearest, pooling, np.array(own_sums, np.float32) @ pooling)
 
 
 def measure_support(target: Target, body: Body, poses: Poses, resolution: float | None = None) -> Support:

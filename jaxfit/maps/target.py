@@ -23,6 +23,7 @@ from jaxfit.ops.arrays import fft_size
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import sigma_between, transform_axes
 from jaxfit.ops.spectra import from_spectrum, spectrum
+from jaxfit.runtime import workers
 from jaxfit.settings import Settings
 
 TRIM_MARGIN = 10.0  # Å kept round the envelope, on top of one resolution length
@@ -175,7 +176,7 @@ class Target:
     def reach(self, body: Body) -> DensityMap:
         """At least 1 wherever the body's centre could be."""
         by_envelope: WeakKeyDictionary[DensityMap, DensityMap] = kept(body, "reach", WeakKeyDictionary)
-        return made_once(by_envelope, self.envelope, lambda: reach_of(body, self.envelope))
+        return made_once(by_envelope, self.envelope, partial(workers.call, reach_of, body, self.envelope))
 
     def allowed_zyx(self, body: Body, like: DensityMap) -> np.ndarray:
         """The voxels of a grid at which the body's centre could be; failing any, the likeliest."""

@@ -1,5 +1,6 @@
 """A body as a score sees it: its density at one resolution and a mask; on a grid, or as a cloud of points."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -112,6 +113,14 @@ def make_footprint(template: Template, count: int) -> Footprint:
     whitening = _whitening(points_xyz, samples, slopes_xyz, mask / mask.sum())
     padded = (pad_to(x.astype(values.dtype), count, axis=x.ndim - 1) for x in (points_xyz, samples, mask))
     return Footprint._make((*padded, np.ascontiguousarray(whitening, values.dtype)))
+
+
+def make_footprints(
+    body: Body, resolution: float, voxel_size: float, settings: Settings, counts: Sequence[int]
+) -> list[Footprint]:
+    """Of several sizes, from one template."""
+    template = make_template(body, resolution, voxel_size, settings)
+    return [make_footprint(template, count) for count in counts]
 
 
 def _whitening(

@@ -155,11 +155,19 @@ def write_assembly(
     """Write (model, rotation, translation) bodies to one mmCIF file; return each body's chain ids in it."""
     if not bodies:
         raise InputError(f"There are no bodies to write to {one_line(path)}; place at least one.")
-    assembly, result = merge_structures(
+    text, chain_ids = assembly_text(bodies)
+    write_text(text, path)
+    return chain_ids
+
+
+def assembly_text(
+    bodies: Sequence[tuple[AtomicModel, np.ndarray, np.ndarray]],
+) -> tuple[str, list[list[str]]]:
+    """What `write_assembly` writes, and what it returns."""
+    assembly, chain_ids = merge_structures(
         [moved(model.located_structure(), *_pose(*pose)) for model, *pose in bodies]
     )
-    write_text(cif_text(assembly, unmoved=False), path)
-    return result
+    return cif_text(assembly, unmoved=False), chain_ids
 
 
 def output_suffix(

@@ -20,6 +20,7 @@ from jaxfit.models.covalent import CovalentLinks, covalent_links
 from jaxfit.models.domains import CONTACT, NUCLEIC_CONTACT, Domain, parent_of, split_chain
 from jaxfit.models.model import AtomicModel
 from jaxfit.models.selection import Residues
+from jaxfit.runtime import workers
 
 ANCHOR_NAMES = (b"CA", b"C4'", b"C4*", b"P")  # the first that a residue of a polymer has stands for it
 BOND_ENDS = ((b"C", b"N"), (b"O3'", b"P"), (b"O3*", b"P"))  # from one residue to the next
@@ -181,7 +182,7 @@ class Molecule:
 
     def _split(self, chain: np.ndarray) -> Domain:
         contact = NUCLEIC_CONTACT if self.is_nucleotide[chain].mean() > 0.5 else CONTACT
-        return split_chain(chain, self.anchors_xyz, self.pae, contact)
+        return workers.call(split_chain, chain, self.anchors_xyz, self.pae, contact)
 
     @cached_property
     def leaders(self) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxfit.keeping import kept_property
 from jaxfit.models.body import NO_MATES, Body, Operators, Poses, body_with_residues
 from jaxfit.models.domains import Domain
 from jaxfit.models.links import Site
@@ -54,8 +55,8 @@ class Placement:
         return self.rotations[0], self.anchors_xyz[0] - self.rotations[0] @ self.molecule.anchors_xyz[0]
 
     def place(self, points: Points) -> np.ndarray:
-        turned_xyz = np.einsum("pij,pj->pi", self.rotations[points.residues], points.offsets_xyz)
-        return turned_xyz + self.anchors_xyz[points.residues]
+        turned_xyz = np.einsum("pij,pj->pi", self.rotations.take(points.residues, 0), points.offsets_xyz)
+        return turned_xyz + self.anchors_xyz.take(points.residues, 0)
 
     def model(self) -> AtomicModel:
         """All its atoms where they now lie, without the mates."""
@@ -105,8 +106,10 @@ class Placement:
 
     def untied(self) -> list["Placement"]:
         """Each mate as a placement of its own."""
-        if self.copies == 1:
-            return [self]
+        return [self] if self.copies == 1 else list(self._mates_apart)
+
+    @kept_property
+    def _mates_apart(self) -> list["Placement"]:
         return [
             replace(self, mates=NO_MATES, identity=object()).moved(*operator)
             for operator in zip(*self.mates, strict=True)

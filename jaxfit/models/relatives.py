@@ -9,6 +9,8 @@ import numpy as np
 from jaxfit.models.model import nearest_rotation
 from jaxfit.models.molecule import Molecule, per_molecule
 from jaxfit.models.placement import Placement, as_given
+from jaxfit.ops.vectors import square
+from jaxfit.runtime import workers
 
 SAME_PROTEIN = 0.95  # the identity of two constructs or isoforms, which no map tells apart
 SPANS = (12, 20, 32, 50)  # residues along the chain: more than one helix spans, and less than a domain
@@ -37,12 +39,16 @@ def _sequence(molecule: Molecule) -> tuple[np.ndarray, np.ndarray]:
 def align(a: Molecule, b: Molecule) -> Alignment:
     """By sequence, with BLOSUM62."""
     (residues_a, names_a), (residues_b, names_b) = _sequence(a), _sequence(b)
+    in_a, in_b = workers.call(_aligned_places, names_a, names_b)
+    identity = np.count_nonzero(names_a[in_a] == names_b[in_b]) / max(len(in_a), 1)
+    return Alignment(np.array([residues_a[in_a], residues_b[in_b]]), identity)
+
+
+def _aligned_places(names_a: np.ndarray, names_b: np.ndarray) -> np.ndarray:
     found = gemmi.align_string_sequences(names_a.tolist(), names_b.tolist(), [], gemmi.AlignmentScoring("b"))
     rows = found.add_gaps("x" * len(names_a), 1), found.add_gaps("x" * len(names_b), 2)
     is_filled = np.array([np.frombuffer(row.encode(), "S1") == b"x" for row in rows])
-    in_a, in_b = (is_filled.cumsum(1) - 1)[:, is_filled.all(0)]
-    identity = np.count_nonzero(names_a[in_a] == names_b[in_b]) / max(len(in_a), 1)
-    return Alignment(np.array([residues_a[in_a], residues_b[in_b]]), identity)
+    return (is_filled.cumsum(1) - 1)[:, is_filled.all(0)]
 
 
 def share_a_fold(a: Molecule, b: Molecule, alignment: Alignment) -> bool:
@@ -66,7 +72,7 @@ def laid_over(molecule: Molecule, placement: Placement, alignment: Alignment) ->
         used = members[own] & is_seen
         if used.sum() < FEWEST_PAIRS:  # it goes with the rest
             used = is_seen if is_seen.any() else ~is_seen
-        laid = laid.moved(*_superposition(old_xyz[used], new_xyz[used]), members)
+        laid = laid.moved(*workers.call(_superposition, old_xyz[used], new_xyz[used]), members)
         if is_seen[members[own]].sum() < members[own].sum() / 2:
             laid = laid.hiding(members)
     return replace(laid, mates=placement.mates, finding=placement.finding)
@@ -76,9 +82,9 @@ def _superposition(old_xyz: np.ndarray, new_xyz: np.ndarray) -> tuple[np.ndarray
     """The rotation and translation that fit the points that agree, whatever is misaligned."""
     weights = np.ones(len(old_xyz))
     for _ in range(ROUNDS):
-        old_centre_xyz, new_centre_xyz = (np.average(xyz, 0, weights) for xyz in (old_xyz, new_xyz))
+        old_centre_xyz, new_centre_xyz = (weights @ xyz / weights.sum() for xyz in (old_xyz, new_xyz))
         rotation = nearest_rotation(old_xyz, weights[:, None] * (new_xyz - new_centre_xyz))
         translation_xyz = new_centre_xyz - rotation @ old_centre_xyz
-        misses = np.linalg.norm(old_xyz @ rotation.T + translation_xyz - new_xyz, axis=1)
-        weights = 1 / (1 + (misses / OUTLYING) ** 2) ** 2
+        misses_sq = square((old_xyz @ rotation.T + translation_xyz - new_xyz).T)
+        weights = 1 / (1 + misses_sq / OUTLYING**2) ** 2
     return rotation, translation_xyz

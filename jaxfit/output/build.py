@@ -2,17 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from jaxfit import cores
 from jaxfit.io.streams import one_line
 from jaxfit.io.writing import write_csv
 from jaxfit.jobs.results import BuildResult, BuiltCopy, BuiltDomain
-from jaxfit.models.model import write_assembly
+from jaxfit.models.model import AtomicModel, assembly_text
 from jaxfit.output.columns import merged_chains, number_cell, own_chains
 from jaxfit.output.validation import ABSENT
+from jaxfit.runtime import workers
 
 MODEL, START, COPIES, DOMAINS = BUILD_FILES = "model.cif", "start.cif", "copies.csv", "domains.csv"
 COPY_COLUMNS = [
@@ -27,8 +30,7 @@ DOMAIN_COLUMNS = [
 ]
 
 
-def write_build_files(result: BuildResult, folder: Path) -> list[str]:
-    """Write them, and return the names of the models that a viewer should open."""
+def write_build_tables(result: BuildResult, folder: Path) -> None:
     copies, domains = [], []
     for copy, renamed in zip(result.copies, _renamed_chains(result), strict=True):
         named = {"model": copy.name, "copy": copy.copy}
@@ -40,15 +42,19 @@ def write_build_files(result: BuildResult, folder: Path) -> list[str]:
     write_csv(folder / COPIES, copies, COPY_COLUMNS)
     write_csv(folder / DOMAINS, domains, DOMAIN_COLUMNS)
 
+
+def begin_model_texts(result: BuildResult) -> dict[str, Callable[[], str]]:
+    """By file name, for the models that a viewer should open. Other cores make them meanwhile."""
+
+    def text_of(models: list[AtomicModel]) -> str:
+        return workers.call(assembly_text, [(model, np.eye(3), np.zeros(3)) for model in models])[0]
+
     # The fixed model comes first, so that it keeps its chain ids; and in both files, so that they match.
     fixed = [result.fixed] if result.fixed else []
     files = {MODEL: fixed + [copy.model for copy in result.copies if copy.model]}
     if starts := [copy.start for copy in result.copies if copy.start]:
         files[START] = fixed + starts
-    for name, models in files.items():
-        if models:
-            write_assembly([(model, np.eye(3), np.zeros(3)) for model in models], folder / name)
-    return [name for name, models in files.items() if models]
+    return {name: cores.begin(partial(text_of, models)) for name, models in files.items() if models}
 
 
 def _renamed_chains(result: BuildResult) -> list[dict[str, str]]:

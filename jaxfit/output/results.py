@@ -6,7 +6,7 @@ import math
 import os
 import platform
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from importlib import import_module, metadata
 from itertools import chain, islice
@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.io.maps import write_map
+from jaxfit.io.models import write_text
 from jaxfit.io.mrc import lattice_origin_xyz
 from jaxfit.io.pdb_columns import PdbPattern
 from jaxfit.io.writing import write_csv
@@ -34,7 +35,7 @@ from jaxfit.jobs.results import (
 from jaxfit.maps.grids import moved_map
 from jaxfit.models.model import AtomicModel, output_suffix, write_assembly, write_model
 from jaxfit.ops.density_map import DensityMap
-from jaxfit.output.build import COPIES, write_build_files
+from jaxfit.output.build import COPIES, begin_model_texts, write_build_tables
 from jaxfit.output.columns import SOLUTION_COLUMNS, parse_solution, sampling_cells, solution_cells
 from jaxfit.output.folder import staged_output
 from jaxfit.output.links import write_link_table
@@ -139,12 +140,14 @@ def _write_map_files(
     result: Result, folder: Path, command: Sequence[str] | None, map_path: Path | None, *, report: bool
 ) -> str:
     """All but run.json, for a job in one map. Returns the job's name."""
+    texts: dict[str, Callable[[], str]] = {}
     if isinstance(result, FitResult):
         job, model_files = "fit", _write_fit_files(result, folder)
     elif isinstance(result, AssemblyResult):
         job, model_files = "assemble", _write_assembly_files(result, folder)
     elif isinstance(result, BuildResult):
-        job, model_files = "build", write_build_files(result, folder)
+        job, model_files = "build", list(texts := begin_model_texts(result))
+        write_build_tables(result, folder)
     elif isinstance(result, ValidationResult):
         job, model_files = "score", _write_score_files(result, folder)
     else:
@@ -154,6 +157,8 @@ def _write_map_files(
         write_validation_files(validation, result.resolution, folder)
     map_path = _viewed_map(result, folder, map_path)
     write_views(result, folder, map_path=map_path, model_files=model_files, command=command, html=report)
+    for name, text in texts.items():
+        write_text(text(), folder / name)
     return job
 
 

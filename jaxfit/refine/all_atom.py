@@ -5,6 +5,7 @@ restraints of a model with symmetry mates count once for each mate.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float
 from scipy.spatial import KDTree
 
+from jaxfit import cores
 from jaxfit.chemistry.contacts import TRACE, Contacts
 from jaxfit.chemistry.monomers import read_dictionary
 from jaxfit.chemistry.restraints import Restraints
@@ -144,7 +146,9 @@ def strain(parts: Parts, state: State) -> tuple[float, float]:
     """The RMSZ of the bond angles, and the clashscore; of the atoms that may move."""
     angles, parents = parts.topology.angles, parts.topology.spheres.parents
     angles = angles.take(np.flatnonzero(parts.is_movable[angles.atoms[1]]))
-    deviations = (vectors.bond_angles(state.positions_xyz[:, angles.atoms]) - angles.ideals) / angles.sigmas
+    deviations = (
+        vectors.bond_angles(state.positions_xyz.take(angles.atoms, 1)) - angles.ideals
+    ) / angles.sigmas
     contacts, lengths, _ = _contacts(parts, state)
     is_movable = parts.is_movable[parents]
     counts = np.append(is_movable, True).take(contacts.atoms, mode="clip").any(0)
@@ -165,6 +169,8 @@ def _objective(
     parts: Parts, state: State, comparison: Comparison, weight: float, firmness: Firmness
 ) -> tuple[FreeAtoms, AtomTerms]:
     (handles, nodes), topology, softer = parts.handles, parts.topology, firmness.bonds**0.5
+    shape = cores.begin(lambda: kept(parts, "shape", lambda: _local_shape(parts)))
+    repulsion = cores.begin(partial(_repulsion, parts, state, firmness.repulsion))
     of_volumes = np.where(abs(topology.volumes.ideals) > FLAT_VOLUME, CHIRAL_WEIGHT, softer)
     tables = (topology.bonds, firmness.bonds), (topology.angles, softer), (topology.volumes, of_volumes)
     ideals = [
@@ -199,8 +205,8 @@ def _objective(
         angles,
         volumes,
         _torsions(parts, softer),
-        _repulsion(parts, state, firmness.repulsion),
-        kept(parts, "shape", lambda: _local_shape(parts)),
+        repulsion(),
+        shape(),
     )
 
 
@@ -283,7 +289,7 @@ def _local_shape(parts: Parts) -> LocalShape:
         tree = KDTree(positions_xyz.T[chosen], balanced_tree=False)
         found.append(np.flatnonzero(chosen)[tree.query_pairs(reach, output_type="ndarray").T])
     pairs = np.hstack(found)
-    before, now = (vectors.distances(xyz[:, pairs]) for xyz in (input_xyz, positions_xyz))
+    before, now = (vectors.distances(xyz.take(pairs, 1)) for xyz in (input_xyz, positions_xyz))
     holds = np.equal(*owners[pairs]) & (before < 1.3 * now) & parts.is_movable[pairs].any(0)
     if holds.any():
         holds &= topology.spheres.nearness[tuple(pairs)] < 2  # the angles hold those within two bonds

@@ -5,14 +5,18 @@ The loss, in nats, is the map's misfit + the network's strain + stretched bonds 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from scipy import sparse
 from scipy.spatial import KDTree
 
+from jaxfit import cores
+from jaxfit.keeping import kept
 from jaxfit.models.body import NO_MATES, centres_of
 from jaxfit.models.bridges import Bridge, spans_of
 from jaxfit.models.links import Link, Site, nearest_ends
@@ -24,7 +28,7 @@ from jaxfit.ops.arrays import pad_to, round_up
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.vectors import square
 from jaxfit.refine.bodies import checked_models, checked_target
-from jaxfit.refine.elastic import ElasticFrames, Frames, Handles, Mates, hierarchy_of
+from jaxfit.refine.elastic import ElasticFrames, Frames, Handles, Hierarchy, Mates, hierarchy_of
 from jaxfit.refine.likelihood import Band, Comparison, Likelihood, compare, make_band
 from jaxfit.refine.moves import Table
 from jaxfit.refine.optimise import Term, lbfgs, minimise
@@ -38,7 +42,7 @@ from jaxfit.refine.restraints import (
     joined,
     starts_of,
 )
-from jaxfit.runtime import devices
+from jaxfit.runtime import devices, workers
 from jaxfit.runtime.devices import in_single_precision, same_on_all_hosts
 from jaxfit.settings import require_positive
 
@@ -205,13 +209,13 @@ def _weighed_points(band: Band, copies: Sequence[Placement]) -> tuple[np.ndarray
 
     Copies share the mass of an ion that they all have on their axis, or they would push it off.
     """
-    fine, places, weights = band.resolution < BEADS_FROM, [], []
+    fine, weights = band.resolution < BEADS_FROM, []
     for copy, shared in zip(copies, shared_sites(copies, [copy.is_seen for copy in copies]), strict=True):
         points = copy.molecule.points(fine=fine)
-        places.append(copy.place(points))
         weights.append(points.masses * (copy.is_seen / shared.counts)[points.residues])
+    places = [kept(copy, fine, partial(copy.place, copy.molecule.points(fine=fine))) for copy in copies]
     positions_xyz, masses = np.concatenate(places), np.concatenate(weights)
-    return positions_xyz, masses * band.strengths(positions_xyz, masses) if fine else masses
+    return positions_xyz, masses * band.strengths(places, masses) if fine else masses
 
 
 def bend(
@@ -242,9 +246,8 @@ def _objective(
     """The residues of all placements are numbered in a row; and likewise those of all their mates."""
     copies = untie(placements)
     firsts, copy_firsts = (starts_of(one.anchors_xyz for one in each) for each in (placements, copies))
-    own, placed = (
-        joined([Frames.of(one.rotations, one.anchors_xyz) for one in each]) for each in (placements, copies)
-    )
+    frames = {one: Frames.of(one.rotations, one.anchors_xyz) for one in dict.fromkeys([*placements, *copies])}
+    own, placed = (joined([frames[one] for one in each]) for each in (placements, copies))
     handles = _handles(placements, comparison.curvature, softness)
     mates = joined(list(map(_mates, placements, firsts)))
     fine = comparison.band.resolution < BEADS_FROM
@@ -271,14 +274,13 @@ def _handles(placements: Sequence[Placement], curvature: float, softness: Softne
     tables, first = [], 0
     for placement in placements:
         molecule, anchors_xyz = placement.molecule, placement.anchors_xyz
-        hierarchy, (by_network, by_bonds) = hierarchy_of(molecule), _stretching(molecule)
-        squared = hierarchy.members**2
-        sizes = squared.sum(1) + 1e-6
-        pivots_xyz = squared @ anchors_xyz / sizes[:, None]
-        levers_sq = 2 / 3 * (squared @ (anchors_xyz**2).sum(1) / sizes - (pivots_xyz**2).sum(1))
-        curvatures = curvature * (
-            squared @ (molecule.masses * np.maximum(placement.is_seen, UNSEEN_CURVATURE))
-        )
+        hierarchy, squared, _, by_network, by_bonds = _elastic(molecule)
+        masses = molecule.masses * np.maximum(placement.is_seen, UNSEEN_CURVATURE)
+        sums = squared @ np.column_stack([anchors_xyz, square(anchors_xyz.T), masses, np.ones(len(masses))])
+        sizes = sums[:, 5] + 1e-6
+        pivots_xyz = sums[:, :3] / sizes[:, None]
+        levers_sq = 2 / 3 * (sums[:, 3] / sizes - square(pivots_xyz.T))
+        curvatures = curvature * sums[:, 4]
         curvatures += softness.stiffness * by_network + BOND_STIFFNESS / 3 * by_bonds + 1e-3
         shifts = (hierarchy.is_rigid | (not softness.domains_only)) / np.sqrt(curvatures * placement.copies)
         scales = np.repeat([shifts / np.sqrt(levers_sq + RESIDUE_LEVER**2), shifts], 3, axis=0)
@@ -287,15 +289,37 @@ def _handles(placements: Sequence[Placement], curvature: float, softness: Softne
     return joined(tables)
 
 
+class _Elastic(NamedTuple):
+    """All that bending knows of a molecule, wherever it lies."""
+
+    hierarchy: Hierarchy
+    squared_shares: sparse.csr_array  # (handles, residues)
+    network: Strain
+    by_network: np.ndarray  # (handles,): how much a shift of each strains it
+    by_bonds: np.ndarray  # and how much the bonds
+
+
+def begin_preparing(molecule: Molecule) -> None:
+    """Let a worker make what bending will need of the molecule."""
+    if workers.count():
+        cores.begin(partial(_elastic, molecule))
+
+
 @per_molecule
-def _stretching(molecule: Molecule) -> tuple[np.ndarray, np.ndarray]:
-    """How much a shift of each handle strains the network, and how much the bonds."""
+def _elastic(molecule: Molecule) -> _Elastic:
+    return workers.call(_make_elastic, molecule)
+
+
+def _make_elastic(molecule: Molecule) -> _Elastic:
     hierarchy, network = hierarchy_of(molecule), _network(molecule)
     residues, bonded = (
         np.indices(network.neighbours.shape)[1],
         molecule.atoms.residue_index[molecule.joints.atoms],
     )
-    return (
+    return _Elastic(
+        hierarchy,
+        hierarchy.members**2,
+        network,
         hierarchy.stretching(residues.ravel(), network.neighbours.ravel(), network.weights.ravel()),
         hierarchy.stretching(bonded[:, 0], bonded[:, 1], np.ones(len(bonded))),
     )
@@ -313,12 +337,11 @@ def _points(copy: Placement, first: int, *, fine: bool) -> tuple[np.ndarray, np.
 
 
 def _strain(placement: Placement, first: int, stiffness: float) -> Strain:
-    neighbours, offsets_xyz, weights, softening = _network(placement.molecule)
+    neighbours, offsets_xyz, weights, softening = _elastic(placement.molecule).network
     softening = softening * max(stiffness / USUAL_STIFFNESS, 1) ** 2
     return Strain(first + neighbours, offsets_xyz, stiffness * placement.copies * weights, softening)
 
 
-@per_molecule
 def _network(molecule: Molecule) -> Strain:
     """At a stiffness of 1. A nucleotide touches others with its base, so that is its centre if it has one."""
     (residues, offsets_xyz, _), is_nucleotide = molecule.all_atoms, molecule.is_nucleotide
@@ -389,9 +412,9 @@ def _clashes(copies: Sequence[Placement], firsts: np.ndarray) -> Distances:
     close = solid[
         KDTree(anchors_xyz[solid], balanced_tree=False).query_pairs(CLASH_REACH, output_type="ndarray")
     ]
-    close = close[(close[:, 1] - close[:, 0] > 2) | (chains[close[:, 0]] != chains[close[:, 1]])]
-    distances, count = np.linalg.norm(np.subtract(*anchors_xyz[close.T]), axis=1), CLASH_PAIRS * firsts[-1]
-    close = close[np.argpartition(distances, count)[:count]] if len(close) > count else close
+    close = close.compress((close[:, 1] - close[:, 0] > 2) | np.not_equal(*chains[close.T]), 0)
+    distances, count = square(np.subtract(*anchors_xyz.take(close.T, 0)).T), CLASH_PAIRS * firsts[-1]
+    close = close.take(np.argpartition(distances, count)[:count], 0) if len(close) > count else close
     pushing = pad_to(np.where(is_seen[close].all(1), CLASH_STIFFNESS, UNSEEN_CLASH_STIFFNESS), count)
     return Distances(pad_to(close, count).T, np.full(count, ANCHOR_DIAMETER), pushing, np.zeros(count))
 

@@ -28,6 +28,7 @@ from jaxfit.models.splicing import ABSENT, Spliced, spliced
 from jaxfit.ops import vectors
 from jaxfit.refine.atoms import scattering
 from jaxfit.refine.parts import Part
+from jaxfit.runtime import workers
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +55,9 @@ class Draft:
         """
         is_tied = self.is_linked & ~np.isin(self.atoms.names, MAIN_CHAIN)
         chosen = self.is_seen[self.atoms.first_atoms] & (np.bincount(self.atoms.residue_index, is_tied) == 0)
-        model, old = with_side_chains(self.model, chosen)
+        model, old = workers.call(with_side_chains, self.model, chosen)
         sources = np.append(self.sources, ABSENT)[old]
-        return self if model is self.model else replace(self, model=model, sources=sources)
+        return self if len(old) == len(self.sources) else replace(self, model=model, sources=sources)
 
     @cached_property
     def atoms(self) -> AtomTable:
@@ -112,7 +113,7 @@ class Draft:
         rows = rows[(pairs[rows] != ABSENT).all(1)]
         unbent = replace(self.atoms, positions_xyz=self.input_xyz)
         return self._with_built_peptides(
-            topology_of(unbent, CovalentLinks(pairs[rows], lengths[rows]), self.dictionary)
+            workers.call(topology_of, unbent, CovalentLinks(pairs[rows], lengths[rows]), self.dictionary)
         )
 
     def _with_built_peptides(self, topology: Topology) -> Topology:

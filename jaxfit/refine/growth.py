@@ -30,6 +30,7 @@ from jaxfit.runtime.devices import in_single_precision, same_on_all_hosts
 
 BEAM, TURNS = 256, 160  # chains, and the ways in which each may go on
 SHORTLIST = 512  # of all those ways are given side chains
+EARLIER_AT_A_TIME = 6  # residues, a divisor of `LONGEST`; a GPU waits for the host in each round of a loop
 NEW_MASSES = (13.0, 16.0, 13.0, 12.0)  # Da of the atoms that a turn adds; C and N are taken to be alike
 
 # The turns.
@@ -214,14 +215,15 @@ def _grow(
             side_chains.beads(in_backbone_frame(backbone_xyz[:, :, None], offsets), new_xyz), axis=1
         )
 
-        def less_overlaps(earlier: Array, scores: Array) -> Array:
+        def less_overlaps(block: Array, scores: Array) -> Array:
+            earlier = block * EARLIER_AT_A_TIME + jnp.arange(EARLIER_AT_A_TIME)
             others_xyz = beads_xyz[:, None, :, earlier][..., parents]
-            products = jnp.outer(bead_masses[:, step], bead_masses[:, earlier])[..., None]
-            return scores - field.pair_costs(
-                own_xyz[:, :, None], others_xyz, products, earlier + 1 < step
-            ).sum((0, 1))
+            products = bead_masses[:, step, None, None] * bead_masses[:, earlier] * (earlier < step)
+            may_clash = earlier[:, None] + 1 < step
+            costs = field.pair_costs(own_xyz[:, :, None, None], others_xyz, products[..., None], may_clash)
+            return scores - costs.sum((0, 1, 2))
 
-        scores = jax.lax.fori_loop(0, step, less_overlaps, scores[listed] + gains)
+        scores = jax.lax.fori_loop(0, -(-step // EARLIER_AT_A_TIME), less_overlaps, scores[listed] + gains)
         kept = _most_promising(scores, new_xyz[:, O::2], BEAM)
         rows = zip(beam, (new_xyz, scores, parents), strict=True)
         beam = tuple(table.at[step + 1].set(row[..., kept]) for table, row in rows)

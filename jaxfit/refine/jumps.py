@@ -130,7 +130,13 @@ def with_best_rotamers(
     groups = np.repeat(np.arange(len(free)), ends - firsts)
     tried = np.arange(len(groups)) + (ends - np.cumsum(ends - firsts))[groups]
     backbone_xyz = positions_xyz[:, chains.atoms[:3, free]].astype(np.float32)
-    new_xyz = in_backbone_frame(backbone_xyz.take(groups, 2)[:, :, None], known.offsets.take(tried, 2))
+
+    def placed(rows: slice) -> np.ndarray:
+        return in_backbone_frame(
+            backbone_xyz.take(groups[rows], 2)[:, :, None], known.offsets.take(tried[rows], 2)
+        )
+
+    new_xyz = np.concatenate(cores.for_slabs(placed, len(groups), GROUP), axis=2)
 
     present = _rotamers_of(kinds, vectors.dihedrals(positions_xyz[:, chains.chi_atoms[..., free]]))
     is_present = known.rotamers[tried] == present[groups]
@@ -152,10 +158,12 @@ def with_best_rotamers(
 
 def _rotamers_of(kinds: np.ndarray, chis: np.ndarray) -> np.ndarray:
     """The rotamer that each side chain's χ angles (4, residues) lie in, or −1 if they lie in none."""
-    (means, sigmas, shares), folds = (table[kinds] for table in rotamers()), chi_folds()[kinds][:, None]
-    offsets = abs((folds * (chis.T[:, None] - means) + np.pi) % (2 * np.pi) - np.pi) / folds
-    furthest = (offsets * (sigmas > 0) / np.maximum(WELL * sigmas, LEAST_WELL)).max(2)
-    furthest[shares <= RAREST] = np.inf
+    (means, sigmas, shares), folds = (table[kinds] for table in rotamers()), chi_folds()[kinds]
+    rows, tried = np.nonzero(shares > RAREST)
+    periods, widths = 2 * np.pi / folds[rows].T, sigmas[rows, tried].T
+    offsets = abs((chis[:, rows] - means[rows, tried].T + periods / 2) % periods - periods / 2)
+    furthest = np.full(shares.shape, np.inf)
+    furthest[rows, tried] = (offsets * (widths > 0) / np.maximum(WELL * widths, LEAST_WELL)).max(0)
     return np.where(furthest.min(1) < 1, furthest.argmin(1), -1)
 
 
@@ -166,18 +174,20 @@ def _bumps(parts: Parts, state: State, atoms: np.ndarray, new_xyz: np.ndarray) -
     distances, nearest = tree.query(
         new_xyz[:, slots, groups].T, BUMPED, distance_upper_bound=CLOSEST, workers=cores.core_count()
     )
-    own, others = atoms[slots, groups, None], np.append(solid, 0)[nearest]
+    rows = np.flatnonzero(is_near := distances < CLOSEST) // BUMPED
+    own, others, distances = atoms[slots, groups][rows], solid[nearest[is_near]], distances[is_near]
     is_polar = parts.with_images(parts.column("is_polar"))
     residues = np.append(parts.topology.residues, np.full(len(parts.images.sources), -1))
     closest = np.where(is_polar[own] & is_polar[others], CLOSEST_POLAR, CLOSEST)
     overlaps = np.maximum(closest - distances, 0) * (residues[own] != residues[others])
-    return BUMPING * np.bincount(groups, (overlaps**2).sum(1), atoms.shape[1])
+    return BUMPING * np.bincount(groups[rows], overlaps**2, atoms.shape[1])
 
 
 def _best(groups: np.ndarray, costs: np.ndarray, count: int) -> np.ndarray:
     """The rows with the `count` least costs of each group."""
-    order = np.lexsort((costs, groups))
-    return order[np.arange(len(order)) - np.searchsorted(groups[order], groups[order]) < count]
+    order = np.argsort(groups + (costs - costs.min()) / (np.ptp(costs) + 1))  # `lexsort` is far slower
+    in_order = groups[order]
+    return order[np.append(np.full(count, -1), in_order)[: len(order)] != in_order]
 
 
 # Peptides
@@ -220,6 +230,8 @@ def with_best_peptides(parts: Parts, state: State, comparison: Comparison | None
 
 def _with_jumps(state: State, atoms: np.ndarray, new_xyz: np.ndarray) -> State:
     """Groups of atoms (slots, groups) go to new places, but for one that would meet an earlier one there."""
+    if not atoms.size:
+        return state
     slots, groups = np.nonzero(atoms >= 0)
     meeting = groups[KDTree(new_xyz[:, slots, groups].T).query_pairs(CLOSEST_POLAR, output_type="ndarray")]
     goes = ~np.isin(groups, meeting.max(1)[meeting[:, 0] != meeting[:, 1]])

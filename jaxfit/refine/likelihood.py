@@ -14,7 +14,7 @@ F_model is then interpolated by frequency between the spectra of the two sets.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -120,13 +120,15 @@ class Band:
         local = resample(peaks, LOCAL_SIGMA, sigma=LOCAL_SIGMA)
         return replace(local, values_zyx=np.sqrt(np.maximum(local.values_zyx, 0)))
 
-    def strengths(self, positions_xyz: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    def strengths(self, parts_xyz: Sequence[np.ndarray], masses: np.ndarray) -> np.ndarray:
         """The share of its mass with which each of a model's points is compared with the map.
 
         It is less than 1 where the map fades. A part that weighed more than the map shows of it would leave
-        its own density for any that is stronger, such as that of something which has no model.
+        its own density for any that is stronger, such as that of something which has no model. The
+        points come in parts, since most of those stay the same from one model to the next.
         """
-        contrasts = values_at(self._contrast, positions_xyz)
+        read = partial(values_at, self._contrast)
+        contrasts = np.concatenate([kept(one, self._contrast, partial(read, one)) for one in parts_xyz])
         usual = np.median(contrasts[masses > 0]) + 1e-9
         return np.clip(contrasts / (FADING * usual), LEAST_STRENGTH, 1)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from scipy.spatial import KDTree
 from jaxfit.chemistry.contacts import FAR, Contacts, close_contacts, contacts_among
 from jaxfit.chemistry.hydrogens import with_hydrogens
 from jaxfit.chemistry.topology import Topology, join_topologies
+from jaxfit.keeping import kept_property
 from jaxfit.maps.target import Target
 from jaxfit.models.body import Operators
 from jaxfit.models.bridges import Span
@@ -68,36 +68,36 @@ class Parts:
         """One field of all parts."""
         return np.concatenate([getattr(part, field) for part in self.parts])
 
-    @cached_property
+    @kept_property
     def firsts(self) -> np.ndarray:
         return starts_of(part.masses for part in self.parts)
 
-    @cached_property
+    @kept_property
     def start(self) -> State:
         return State(self.column("positions_xyz").T.copy(), np.zeros(self.handles[0].holding.max() + 1))
 
-    @cached_property
+    @kept_property
     def topology(self) -> Topology:
         return join_topologies([part.topology for part in self.parts])
 
-    @cached_property
+    @kept_property
     def is_present(self) -> np.ndarray:
         return np.concatenate([part.is_present[0] for part in self.parts]) & self.topology.is_heavy
 
-    @cached_property
+    @kept_property
     def is_movable(self) -> np.ndarray:
         return self.column("is_movable") & self.topology.is_heavy
 
-    @cached_property
+    @kept_property
     def masses(self) -> np.ndarray:
         return self.column("masses") * self.is_present
 
-    @cached_property
+    @kept_property
     def copies(self) -> np.ndarray:
         """For how many atoms each stands."""
         return np.concatenate([np.maximum(part.is_present.sum(0), 1) for part in self.parts])
 
-    @cached_property
+    @kept_property
     def images(self) -> Images:
         tables = []
         for part, first in zip(self.parts, self.firsts, strict=False):
@@ -110,7 +110,7 @@ class Parts:
         """Values of the atoms, and then the same for their images."""
         return np.concatenate([values, values[..., self.images.sources]], axis=-1)
 
-    @cached_property
+    @kept_property
     def bridged(self) -> Bridged:
         nearness, rows = self.topology.spheres.nearness, []
         for parts, mates, atoms, _ in self.spans:
@@ -124,7 +124,7 @@ class Parts:
 
     # The map
 
-    @cached_property
+    @kept_property
     def handles(self) -> tuple[BlurHandles, int]:
         depths = np.zeros(len(self.masses) + 1)  # an atom that is lacking writes to the last
         depths[self.topology.side_chains.atoms[4:]] = DEPTHS[:, None] * (self.resolution <= FINE)
@@ -151,7 +151,7 @@ class Parts:
 
     # Contacts
 
-    @cached_property
+    @kept_property
     def near_images(self) -> Images:
         """Of atoms and of riding hydrogens, the images that may touch the atoms themselves."""
         spheres, (sources, operators) = self.topology.spheres, self.images
@@ -198,7 +198,7 @@ class Parts:
             owners, size = np.sort(spheres.parents[sources[found.atoms]], axis=0), (len(self.masses), 1)
             is_bonded = np.isin(size @ owners, size @ np.sort(self.bridged.atoms, axis=0))
             found = Contacts(*(field[..., ~is_bonded] for field in found))
-        copies = np.minimum(*self.copies[spheres.parents[sources[found.atoms]]])
+        copies = np.minimum(*self.copies[spheres.parents[sources]][found.atoms])
         is_listed_twice = (found.atoms[1] >= count) & (copies > 1)  # from each of two mates
         lengths = np.linalg.norm(all_xyz.take(found.atoms[0], 1) - all_xyz.take(found.atoms[1], 1), axis=0)
         return found, lengths, copies / (1 + is_listed_twice)

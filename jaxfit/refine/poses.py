@@ -1,7 +1,7 @@
 """Many poses of rigid bodies, each refined by itself against the map: the candidates of a search."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxfit import cores
-from jaxfit.keeping import kept, made_once
+from jaxfit.keeping import kept
 from jaxfit.maps.packing import PackedMap, stacked
 from jaxfit.maps.target import Target
-from jaxfit.maps.template import FINE_POINTS, Footprint, Template, make_footprint, make_template, score_pose
+from jaxfit.maps.template import FINE_POINTS, Footprint, make_footprints, score_pose
 from jaxfit.models.body import Body, Poses
 from jaxfit.ops.arrays import pad_to
 from jaxfit.ops.sampling import sample_with_slopes
@@ -22,7 +22,7 @@ from jaxfit.ops.scores import PAPER_SCORES, Score, kernel_and_weights, ncc
 from jaxfit.ops.so3 import apply_matrix, made_orthogonal
 from jaxfit.refine.moves import RigidPoses, Table, about_centres
 from jaxfit.refine.optimise import Term, minimise, peak_ascent, with_slopes
-from jaxfit.runtime import devices, sharding
+from jaxfit.runtime import devices, sharding, workers
 from jaxfit.settings import Settings, require_positive
 
 RESOLUTION_RATIO = 2.0  # a pose refined at one resolution is within reach of the peak at half of it
@@ -65,7 +65,6 @@ class Ladder:
     body: Body
     resolutions: Sequence[float]  # Å, the map's own last
     settings: Settings
-    _templates: dict[float, Template] = field(default_factory=dict, init=False)
 
     def descend(
         self,
@@ -88,34 +87,27 @@ class Ladder:
         return poses
 
     def footprint(self, resolution: float, points: int) -> Footprint:
-        def make() -> Footprint:
-            template = made_once(self._templates, resolution, lambda: self.template(resolution))
-            return make_footprint(template, points)
+        """At the finest level, both usual sizes are made from one template."""
+        is_finest = resolution == self.target.resolution and points in (CHUNK, FINE_POINTS)
+        counts = (CHUNK, FINE_POINTS) if is_finest else (points,)
+        key = resolution, self.target.refinement_voxel(resolution), counts, self.settings.of_templates
+        return kept(self.keeper, key, lambda: self.footprints(resolution, counts))[counts.index(points)]
 
-        key = resolution, self.target.refinement_voxel(resolution), points, self.settings.of_templates
-        return kept(self.keeper, key, make)
+    def footprints(self, resolution: float, counts: Sequence[int]) -> list[Footprint]:
+        arguments = self.body, resolution, self.target.refinement_voxel(resolution), self.settings, counts
+        return workers.call(make_footprints, *arguments, here=not self.settings.is_plain)
 
     @property
     def keeper(self) -> object:
         """What the footprints live as long as. A body is refined in many maps, and theirs is the same."""
         return self.body
 
-    def begin(self, *stages: Stage) -> None:
-        """Let other cores make the footprints: the first stage's at each level, and all at the finest."""
-
-        def make(resolution: float) -> None:
-            self.target.filtered(
-                resolution, self.target.refinement_voxel(resolution), self.settings
-            ).prepare()
-            for stage in stages if resolution == self.resolutions[-1] else stages[:1]:
-                self.footprint(resolution, stage.points)
-
-        if self.settings.is_plain:
-            for resolution in self.resolutions:
-                cores.begin(partial(make, resolution))
-
-    def template(self, resolution: float) -> Template:
-        return make_template(self.body, resolution, self.target.refinement_voxel(resolution), self.settings)
+    def begin(self, stage: Stage) -> None:
+        """Let other cores make the footprints of a stage, and what the map needs at each level."""
+        for resolution in self.resolutions if self.settings.is_plain else ():
+            level = self.target.filtered(resolution, self.target.refinement_voxel(resolution), self.settings)
+            cores.begin(partial(self.footprint, resolution, stage.points))
+            cores.begin(level.prepare)
 
 
 def refine_poses(score: Score, density: PackedMap, footprint: Footprint, poses: Poses, steps: int) -> Poses:

@@ -15,10 +15,10 @@ from jaxtyping import Array, ArrayLike
 
 from jaxfit.models.body import Operators
 from jaxfit.models.links import Carrier, Link, Site
-from jaxfit.ops.arrays import XpArray, pad_to, round_up
+from jaxfit.ops.arrays import XpArray, round_up
 from jaxfit.ops.vectors import square
 from jaxfit.refine.moves import HasFrames, Table
-from jaxfit.runtime.devices import in_single_precision
+from jaxfit.runtime.devices import single_type
 
 Tree = TypeVar("Tree")
 
@@ -141,15 +141,15 @@ def operated(operators: Table, points_xyz: XpArray) -> XpArray:
 
 
 def joined(tables: Sequence[Tree], *, at_least: int = LEAST_ROWS, per_octave: int = 2) -> Tree:
-    """Along the last axis, and padded with zeros to one of a few sizes, which share compiled programs."""
+    """Along the last axis, in 32 bits, and padded with zeros to one of a few sizes, which share programs."""
 
     def join(*arrays: np.ndarray) -> np.ndarray:
-        whole = np.concatenate(arrays, axis=-1)
-        return pad_to(
-            whole, round_up(max(whole.shape[-1], at_least), per_octave=per_octave), axis=whole.ndim - 1
-        )
+        rows, dtype = sum(one.shape[-1] for one in arrays), single_type(np.result_type(*arrays))
+        whole = np.zeros((*arrays[0].shape[:-1], round_up(max(rows, at_least), per_octave=per_octave)), dtype)
+        np.concatenate(arrays, axis=-1, out=whole[..., :rows], casting="unsafe")
+        return whole
 
-    return in_single_precision(jax.tree.map(join, *tables))
+    return jax.tree.map(join, *tables)
 
 
 def starts_of(arrays: Iterable[Sized]) -> np.ndarray:

@@ -129,9 +129,13 @@ def in_single_precision(tree: Tree) -> Tree:
     """As NumPy arrays of 32 bits, whatever precision the caller has turned on."""
 
     def single(leaf: jax.typing.ArrayLike) -> np.ndarray:
-        return np.array(leaf, np.float32 if np.asarray(leaf).dtype.kind == "f" else np.int32, order="C")
+        return np.array(leaf, single_type(np.asarray(leaf).dtype), order="C")
 
     return jax.tree.map(single, tree)
+
+
+def single_type(dtype: np.dtype) -> type[np.number]:
+    return np.float32 if dtype.kind == "f" else np.int32
 
 
 def on_first_device(tree: Tree) -> Tree:

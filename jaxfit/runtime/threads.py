@@ -35,8 +35,8 @@ _task = threading.local()
 
 
 def task_count() -> int:
-    """How many tasks to run at a time."""
-    return GPU_TASKS if has_tasks() and not is_task() else 1
+    """How many tasks to run at a time. Those of a task that is itself one of several take turns."""
+    return GPU_TASKS if has_tasks() and not getattr(_task, "is_one_of_several", False) else 1
 
 
 def has_tasks() -> bool:
@@ -45,13 +45,13 @@ def has_tasks() -> bool:
 
 
 def is_task() -> bool:
-    """Whether the caller is one of several tasks. Tasks of its own would then take turns."""
+    """Whether the caller is a task, and not the job's own thread."""
     return hasattr(_task, "abandoned")
 
 
 def stop_if_abandoned() -> None:
     """End a task whose result is no longer waited for, as after Ctrl-C."""
-    if is_task() and _task.abandoned.is_set():
+    if is_task() and any(event.is_set() for event in _task.abandoned):
         raise CancelledError
 
 
@@ -93,7 +93,8 @@ def _pool(count: int) -> Iterator[ThreadPoolExecutor]:
     for name in LATE_IMPORTS:
         import_module(name)
     abandoned = threading.Event()
-    pool = ThreadPoolExecutor(count, __name__, lambda: setattr(_task, "abandoned", abandoned))
+    of_each = {"abandoned": [abandoned, *getattr(_task, "abandoned", ())], "is_one_of_several": count > 1}
+    pool = ThreadPoolExecutor(count, __name__, lambda: vars(_task).update(of_each))
     try:
         yield pool
     finally:

@@ -1,5 +1,9 @@
 """Work on the host, spread over processes, for what holds Python's lock too much to gain from threads.
 
+`call` hands a pure function to a worker, and runs it here if there is none. So the workers
+change no result. A command starts them before it imports JAX. A Python program may have changed the functions
+that they would import anew, and so gets them only for a large library.
+
 `multiprocessing` does not serve. A fork is unsafe once JAX has threads, and its other methods run the
 caller's script again in every worker, which starts a second job unless that script guards against it.
 Here one new interpreter imports what the work needs, and then forks, before it has any thread. A worker sees
@@ -7,22 +11,29 @@ no GPU and no Ctrl-C, and ends when its pipes close, so it cannot outlive even a
 """
 
 import gc
+import io
 import os
 import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
-from queue import SimpleQueue
+from operator import attrgetter
+from queue import PriorityQueue
 from typing import IO, NamedTuple, TypeVar
 
 from jaxfit import cores
-from jaxfit.runtime import process, threads
+from jaxfit.runtime import process
 
 Result = TypeVar("Result")
 
+FEWEST, MOST = 3, 16  # fewer leave no core idle that they could use; more outrun a GPU
+MODULES = (  # with what these import, all that holds a function which is handed to a worker
+    *("jaxfit.api.build", "jaxfit.api.screen", "jaxfit.output.results"),
+    *("jaxfit.maps.validation.correlations", *cores.LAZY_IN_NUMPY),
+)
 PIPE_BYTES = 1 << 20  # a message then passes at once; after each part, a thread waits for Python's lock
 _ONE_CORE = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} | dict.fromkeys(
     ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"
@@ -33,78 +44,111 @@ class _Connection(NamedTuple):
     calls: IO[bytes]
     replies: IO[bytes]
 
+    def close(self) -> None:
+        for pipe in self:
+            with suppress(OSError):  # it may hold a call that nobody will read
+                pipe.close()
+
+
+class _Workers(NamedTuple):
+    first: subprocess.Popen  # which forks the others, and leads their process group
+    connections: list[_Connection]
+    # Whether each is lost, and its number. The first few thus get most calls, and the others stay small.
+    idle: PriorityQueue[tuple[bool, int]]
+
+
+_workers: _Workers | None = None
+
 
 def free_cores() -> int:
     """Those that this process may use, but for one that is left to itself."""
     return cores.core_count() - 1
 
 
-class Workers:
-    """Processes that any thread can hand a call to. They import `modules` as soon as they start."""
+def count() -> int:
+    return len(running.connections) if (running := _workers) else 0
 
-    def __init__(self, modules: Sequence[str]) -> None:
-        self._modules = modules
-        self._first: subprocess.Popen | None = None  # which forks the workers, and leads their process group
-        self._connections: list[_Connection] = []
-        self._idle: SimpleQueue[_Connection] = SimpleQueue()
-        self._closed = False
 
-    def start(self, count: int) -> None:
-        """Unless they have started, or cannot: the caller then does without."""
-        if self._first or not (count and sys.executable and hasattr(os, "fork")):
-            return
-        with suppress(OSError), ExitStack() as unless_started:
-            pipes = [(_pipe(unless_started), _pipe(unless_started)) for _ in range(count)]
-            theirs = [_Connection(calls[0], replies[1]) for calls, replies in pipes]
-            descriptors = [(one.calls.fileno(), one.replies.fileno()) for one in theirs]
-            program = f"import {', '.join([*self._modules, __name__])}; {__name__}._fork({descriptors})"
-            self._first = subprocess.Popen(
-                [sys.executable, "-P", "-c", program],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=list(chain.from_iterable(descriptors)),
-                env=os.environ | _ONE_CORE | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,
-            )
-            unless_started.pop_all()
-            for pipe in chain.from_iterable(theirs):
-                pipe.close()
-            for calls, replies in pipes:
-                self._connections.append(_Connection(calls[1], replies[0]))
-                self._idle.put(self._connections[-1])
+def start() -> None:
+    """One for each free core; unless they have started, would not repay it, or cannot."""
+    global _workers
+    number = min(free_cores(), MOST)
+    if _workers or not (number >= FEWEST and sys.executable and hasattr(os, "fork")):
+        return
+    with suppress(OSError), ExitStack() as unless_started:
+        pipes = [(_pipe(unless_started), _pipe(unless_started)) for _ in range(number)]
+        theirs = [_Connection(calls[0], replies[1]) for calls, replies in pipes]
+        descriptors = [(one.calls.fileno(), one.replies.fileno()) for one in theirs]
+        imports = f"import gc; gc.disable(); import {', '.join([*MODULES, __name__])}"
+        first = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"{imports}; {__name__}._fork({descriptors})"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=list(chain.from_iterable(descriptors)),
+            env=os.environ | _ONE_CORE | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+            start_new_session=True,
+        )
+        unless_started.pop_all()
+        started = _Workers(
+            first, [_Connection(calls[1], replies[0]) for calls, replies in pipes], PriorityQueue()
+        )
+        for index, connection in enumerate(theirs):
+            connection.close()
+            started.idle.put((False, index))
+        _workers = started
 
-    def __len__(self) -> int:
-        return len(self._connections)
 
-    def call(self, function: Callable[..., Result], *arguments: object) -> Result:
-        """`function(*arguments)`, all of which must pickle.
-
-        If it fails in the worker, or the worker has died, it is run here. So an error has its own traceback.
-        """
-        connection = self._idle.get()
-        try:
-            _send(connection.calls, (function, arguments))
-            reply = pickle.load(connection.replies)  # as bytes, so that waiting for them holds no lock
-            with threads.importing:
-                return pickle.loads(reply)
-        except (OSError, EOFError, pickle.UnpicklingError):
-            if self._closed:
-                raise
-        finally:
-            self._idle.put(connection)
-        return function(*arguments)
-
-    def close(self) -> None:
-        """Calls that are under way fail at once."""
-        self._closed = True
-        if self._first and self._first.returncode is None:
+@contextmanager
+def ending_here() -> Iterator[None]:
+    """Workers that are started in the block end with it."""
+    global _workers
+    before = _workers
+    try:
+        yield
+    finally:
+        if (started := _workers) and not before:
+            _workers = None
             with suppress(OSError):  # all have ended
-                os.killpg(self._first.pid, signal.SIGTERM)
-            for pipe in chain.from_iterable(self._connections):
-                with suppress(OSError):  # it may hold a call that nobody will read
-                    pipe.close()
-            self._first.wait()
+                os.killpg(started.first.pid, signal.SIGTERM)
+            for connection in started.connections:
+                connection.close()
+            started.first.wait()
+
+
+def call(function: Callable[..., Result], *arguments: object, here: bool = False) -> Result:
+    """`function(*arguments)`, all of which must pickle. `here` keeps it from the workers.
+
+    If it fails in the worker, or the worker has died, it is run here. So an error has its own traceback.
+    """
+    if (running := _workers) and not here:
+        with suppress(RuntimeError):  # another thread gave an argument a cached property while it was pickled
+            for result in _replies(running, pickle.dumps((function, arguments), pickle.HIGHEST_PROTOCOL)):
+                return result
+    return function(*arguments)
+
+
+def _replies(running: _Workers, message: bytes) -> list:
+    """The result, or none."""
+    _, index = running.idle.get()
+    connection, is_lost = running.connections[index], True
+    try:
+        _send(connection.calls, message)
+        reply, is_lost = pickle.load(connection.replies), False
+        return _Reader(io.BytesIO(reply)).load()
+    except (OSError, ValueError, EOFError, KeyError, pickle.UnpicklingError):
+        return []
+    finally:
+        if is_lost:  # after an interrupt too, or the next call would get this one's reply
+            connection.close()
+        running.idle.put((is_lost, index))
+
+
+class _Reader(pickle.Unpickler):
+    """It never imports, which another thread may be doing."""
+
+    def find_class(self, module: str, name: str) -> object:
+        return attrgetter(name)(sys.modules[module])
 
 
 def _pipe(closer: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
@@ -122,6 +166,7 @@ def _fork(descriptors: list[tuple[int, int]]) -> None:
     """One worker for each pair of pipes. This process then waits for them all, so none stays a zombie."""
     process.reuse_memory()
     gc.freeze()  # what was imported is no garbage, and need not be searched again and again
+    gc.enable()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
         while descriptors:
@@ -144,13 +189,16 @@ def _fork(descriptors: list[tuple[int, int]]) -> None:
 
 
 def _serve(connection: _Connection) -> None:
-    """A worker's whole life. Any error ends it, also that of a closed pipe."""
+    """A worker's whole life, which a closed pipe ends."""
     while True:
         function, arguments = pickle.load(connection.calls)
-        _send(connection.replies, pickle.dumps(function(*arguments), pickle.HIGHEST_PROTOCOL))
+        replies = []
+        with suppress(Exception):
+            replies.append(function(*arguments))
+        # As bytes, so that a reply which cannot be unpickled still leaves the pipe empty.
+        _send(connection.replies, pickle.dumps(pickle.dumps(replies, pickle.HIGHEST_PROTOCOL)))
 
 
-def _send(pipe: IO[bytes], message: object) -> None:
-    """Nothing is written unless all of it pickles."""
-    pipe.write(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+def _send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(message)
     pipe.flush()

@@ -15,7 +15,7 @@ from jaxfit.chemistry.results import AGREES, COARSEST_TESTED, DISAGREES, UNTESTE
 from jaxfit.io.records import merged_chain_ids
 from jaxfit.maps.target import Target
 from jaxfit.models.model import AtomicModel
-from jaxfit.runtime import threads
+from jaxfit.runtime import threads, workers
 from jaxfit.sequences.alignment import Proteins, align, best_sequences
 from jaxfit.sequences.profiles import UNKNOWN, Profile, blank_profiles, read_profiles
 
@@ -49,7 +49,9 @@ def check_sequences(
     ids = merged_chain_ids([model.structure for model in models]) if merged else None
 
     def of_chain(profile: Profile) -> ChainSequence:
-        found = check(profile, target.resolution, ids[profile.model][profile.chain] if ids else None)
+        found = workers.call(
+            check, profile, target.resolution, ids[profile.model][profile.chain] if ids else None
+        )
         return found._replace(matches=_matches(profile, proteins)) if proteins else found
 
     return tuple(threads.side_by_side(of_chain, profiles))

@@ -48,7 +48,7 @@ from jaxfit.refine.atoms import scattering
 from jaxfit.refine.difference import Difference, difference_from
 from jaxfit.refine.likelihood import WeightedMap, band_round, spline_gains
 from jaxfit.refine.moves import Table
-from jaxfit.runtime import devices
+from jaxfit.runtime import devices, threads, workers
 from jaxfit.runtime.devices import in_single_precision, same_on_all_hosts
 
 UNKNOWN = len(AMINO_ACIDS)  # the kind of a residue that has no name, and the letter X
@@ -114,17 +114,18 @@ class _Means(NamedTuple):
 
 def blank_profiles(models: Sequence[AtomicModel]) -> list[Profile]:
     """Those of a map that says nothing."""
-    return [one for index, model in enumerate(models) for one in _chains(model, index, COARSEST_TESTED)[0]]
+    return [one for own, _ in _chains_of_each(models, COARSEST_TESTED) for one in own]
 
 
 def read_profiles(target: Target, models: Sequence[AtomicModel]) -> list[Profile]:
     """Of every chain with amino acids, as the models lie in the map. Their own side chains play no part."""
-    found = [_chains(model, index, target.resolution) for index, model in enumerate(models)]
+    found = _chains_of_each(models, target.resolution)
     if not (blanks := [one for own, _ in found for one in own]):
         return []
     backbone = _Backbone(*map(np.concatenate, zip(*(atoms for _, atoms in found), strict=True)))
     kinds, lattice = np.concatenate([one.kinds for one in blanks]), _lattice()
-    average = _heaviest(np.tile(lattice.masses @ lattice.priors.sum(1), (len(kinds), 1)))
+    of_one = _heaviest((lattice.masses @ lattice.priors.sum(1))[None])
+    average = _Means(*(np.repeat(field, len(kinds), axis=0) for field in of_one))
     sides_xyz = _placed(backbone.main_xyz.T, lattice.offsets[:, average.points]).T
     points_xyz = np.vstack([backbone.rest_xyz, sides_xyz])
     band = band_round(target, points_xyz)
@@ -139,6 +140,12 @@ def read_profiles(target: Target, models: Sequence[AtomicModel]) -> list[Profile
         has_side_chains = large[telling].mean() > LEAST_LARGE * COMPOSITION[LARGE].sum()
         profiles.append(blank._replace(odds=odds[rows], is_sound=is_sound) if has_side_chains else blank)
     return profiles
+
+
+def _chains_of_each(
+    models: Sequence[AtomicModel], resolution: float
+) -> list[tuple[list[Profile], _Backbone]]:
+    return threads.side_by_side(lambda n: workers.call(_chains, models[n], n, resolution), range(len(models)))
 
 
 def _chains(model: AtomicModel, index: int, resolution: float) -> tuple[list[Profile], _Backbone]:

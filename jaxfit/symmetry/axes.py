@@ -7,6 +7,7 @@ import numpy as np
 from scipy import fft
 from scipy.spatial.transform import Rotation
 
+from jaxfit.runtime import threads
 from jaxfit.symmetry.operators import (
     GOLDEN_ANGLE_RAD,
     HIGHEST_ORDER,
@@ -48,10 +49,8 @@ def roundest_axis(particle: Particle, coarsest: int, finest: int) -> Frame:
     turns = turns_about_z(GOLDEN_ANGLE_RAD * np.arange(1, 4))
     points_xyz, coarse = particle.points_xyz[:REFINED_POINTS], particle.detail(coarsest)
     starts = inertia_axes(particle) + scan_axes(particle, coarse, GOLDEN_ANGLE_RAD, 1)
-    best = max(
-        (refine_rotations(coarse, points_xyz, frame, turns) for frame in starts),
-        key=lambda placed: placed.correlation,
-    )
+    refined = threads.side_by_side(lambda frame: refine_rotations(coarse, points_xyz, frame, turns), starts)
+    best = max(refined, key=lambda placed: placed.correlation)
     for level in descent(coarsest, finest)[1:]:
         best = refine_rotations(particle.detail(level), points_xyz, best.frame, turns)
     return best.frame

@@ -1,5 +1,6 @@
 """Find the symmetry that a name asks for, and place a point group in a map."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit.cores import one_blas_thread
 from jaxfit.maps.target import Target
+from jaxfit.runtime import threads
 from jaxfit.symmetry import axes
 from jaxfit.symmetry.helices import HelixSearch
 from jaxfit.symmetry.operators import (
@@ -19,10 +21,18 @@ from jaxfit.symmetry.operators import (
     stated_screw,
     turns_about_z,
 )
-from jaxfit.symmetry.particle import MOST_POINTS, Agreement, Particle, Trial, descent, judge, unit
+from jaxfit.symmetry.particle import (
+    MOST_POINTS,
+    SEARCH_VOXELS,
+    Agreement,
+    Particle,
+    Trial,
+    descent,
+    judge,
+    unit,
+)
 from jaxfit.symmetry.refining import Placed, refine_rotations
 
-MOST_VOXELS = 128**3  # of the finest level, which then has some 30 resolution lengths across the molecule
 SCANNED_ORDERS = (2, 3, 5, 7)  # any other order is a multiple of one, or so high that its axis is round
 POLYHEDRA = {"I": (2, 3, 5), "O": (2, 3, 4), "T": (2, 3)}  # and the orders of their axes
 ROTATIONS_TESTED = 6
@@ -55,7 +65,7 @@ class PointGroupSearch:
 
     def __init__(self, particle: Particle) -> None:
         self.particle, self.points_xyz = particle, particle.points_xyz[: axes.REFINED_POINTS]
-        self.finest = particle.finest_level(MOST_VOXELS)
+        self.finest = particle.finest_level(SEARCH_VOXELS)
         self.quiet = particle.quiet_level(self.finest)
         self.middle = max(self.quiet, particle.level_near(axes.MIDDLE_RADII * particle.radius))
         self.coarsest = max(self.quiet, particle.level_near(axes.COARSE_RADII * particle.radius))
@@ -129,7 +139,8 @@ class PointGroupSearch:
         found: list[FoundAxis] = []
         for level in sorted({*descent(self.coarsest, self.middle), *descent(self.middle, self.quiet)})[::-1]:
             found += [FoundAxis(frame, [], first, 0.0) for frame, first in starts if first == level]
-            found = sorted((self._follow(axis, level, order) for axis in found), key=lambda a: -a.correlation)
+            found = threads.side_by_side(partial(self._follow, level=level, order=order), found)
+            found.sort(key=lambda axis: -axis.correlation)
             kept = axes.distinct([axis.frame for axis in found], len(found))
             least = found[0].correlation - (1 - HOPELESS) * abs(found[0].correlation)
             found = [a for a in found if a.correlation >= least and any(a.frame is frame for frame in kept)]
@@ -211,10 +222,11 @@ def find_symmetry(target: Target, name: str) -> Symmetry:
             return HelixSearch(particle, point_groups.roundest).helix(stated_screw(name)).symmetry
         if name != "AUTO":
             return point_groups.named(name)
-        helices = HelixSearch(particle, point_groups.roundest)
-        if helices.is_helical() and (found := helices.helix()).agreement.real:
-            return found.symmetry
-        return point_groups.highest()
+        with threads.beside(point_groups.highest) as highest:
+            helices = HelixSearch(particle, point_groups.roundest)
+            if helices.is_helical() and (found := helices.helix()).agreement.real:
+                return found.symmetry
+            return highest()
 
 
 def usable_symmetry(target: Target, name: str | None) -> tuple[Symmetry | None, tuple[str, ...]]:

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import fft, ndimage
 
+from jaxfit.runtime import threads, workers
 from jaxfit.symmetry import axes
 from jaxfit.symmetry.operators import (
     HIGHEST_ORDER,
@@ -19,7 +21,16 @@ from jaxfit.symmetry.operators import (
     turns_about_z,
     upward,
 )
-from jaxfit.symmetry.particle import MOST_POINTS, Agreement, Detail, Particle, Trial, descent, judge
+from jaxfit.symmetry.particle import (
+    MOST_POINTS,
+    SEARCH_VOXELS,
+    Agreement,
+    Detail,
+    Particle,
+    Trial,
+    descent,
+    judge,
+)
 from jaxfit.symmetry.refining import PlacedScrew, refine_screw
 
 CYLINDERS = 8  # on which the filament is read; each holds an equal share of its volume
@@ -127,20 +138,23 @@ def screw_table(detail: Detail, frame: Frame, points_xyz: np.ndarray) -> ScrewTa
     radii = np.quantile(frame.radii(points_xyz), (np.arange(CYLINDERS) + 0.5) / CYLINDERS)
     rows = heights.min() + step * np.arange(max(4, int(np.ptp(heights) / step)))
     count = fft.next_fast_len(16 + int(2 * np.pi * radii[-1] / step), real=True)
-    values, seen = detail.read_rings(frame, radii[:, None], rows, count)
-    values = values.astype(float) * seen
+    correlations = workers.call(_screw_correlations, *detail.read_rings(frame, radii[:, None], rows, count))
+    overlap_volume = np.pi * (radii[-1] ** 2 - radii[0] ** 2) * np.ptp(heights) * (1 - FAR_RISES[1])
+    return ScrewTable(correlations, step, 1 + overlap_volume / (CELL * detail.resolution) ** 3)
+
+
+def _screw_correlations(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    values, (_, rows, count) = values.astype(float) * seen, values.shape
     values -= seen * values.sum(-1, keepdims=True) / np.maximum(seen.sum(-1, keepdims=True), 1)
 
-    shape = (fft.next_fast_len(2 * len(rows)), count)  # heights do not wrap round, and angles do
+    shape = (fft.next_fast_len(2 * rows), count)  # heights do not wrap round, and angles do
     relief, squares, weights = (fft.rfft2(part, shape) for part in (values, values**2, seen))
     products, lower, upper = (
-        fft.irfft2((first.conj() * second).sum(0), shape)[: len(rows)]
+        fft.irfft2((first.conj() * second).sum(0), shape)[:rows]
         for first, second in ((relief, relief), (squares, weights), (weights, squares))
     )
     slight = 1e-3 * lower[0, 0] + 1e-30  # keeps screws with no overlap at zero
-    correlations = products / np.sqrt(np.maximum(lower, slight) * np.maximum(upper, slight))
-    overlap_volume = np.pi * (radii[-1] ** 2 - radii[0] ** 2) * np.ptp(heights) * (1 - FAR_RISES[1])
-    return ScrewTable(correlations, step, 1 + overlap_volume / (CELL * detail.resolution) ** 3)
+    return products / np.sqrt(np.maximum(lower, slight) * np.maximum(upper, slight))
 
 
 def _either_side(reach: float, step: float) -> np.ndarray:
@@ -148,8 +162,7 @@ def _either_side(reach: float, step: float) -> np.ndarray:
     return np.linspace(-reach, reach, 2 * count + 1)
 
 
-SEARCH_VOXELS = 128**3  # of the finest level at which the axis is sought
-MOST_VOXELS = 256**3  # and the lattice: an amyloid's 4.8 Å must show along a filament of 300 Å
+MOST_VOXELS = 256**3  # of the level for the lattice: an amyloid's 4.8 Å must show along 300 Å
 END_SHARE = 0.15  # of the volume, left out at each end, where a filament is ragged or fades
 COARSE_RADII = 1 / 2  # the resolution at which the search starts, in radii of the filament
 AXES_FOLLOWED = 2
@@ -178,7 +191,7 @@ class HelixSearch:
         self.coarsest = max(self.quiet, particle.level_near(COARSE_RADII * radius))
         for level in descent(self.coarsest, self.quiet):
             # The roundest axis is tried at every level, since a tube is smooth at the coarse ones.
-            found = [self._strongest(level, frame) for frame in (roundest, *starts)]
+            found = threads.side_by_side(partial(self._strongest, level), [roundest, *starts])
             found.sort(key=lambda placed: -placed.correlation)
             starts = [placed.frame for placed in found[:AXES_FOLLOWED]]
         self.far = found[0]
@@ -285,7 +298,7 @@ class HelixSearch:
         """The points that are clear of the filament's ends both before and after a rise."""
         heights = frame.heights(self.particle.points_xyz)
         low, high = np.quantile(heights[:MOST_POINTS], [END_SHARE, 1 - END_SHARE])
-        return self.particle.points_xyz[(heights >= low) & (heights + rise <= high)]
+        return self.particle.points_xyz.compress((heights >= low) & (heights + rise <= high), 0)
 
     def _ends(self, frame: Frame) -> tuple[float, float]:
         """The heights between which subunits have their centres.

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 from jaxfit import ops
+from jaxfit.keeping import made_once
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import bounding_box
 from jaxfit.maps.packing import PackedMap, upload
@@ -20,7 +21,7 @@ from jaxfit.ops.arrays import AnyArray, namespace_of, pad_to
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 from jaxfit.ops.so3 import apply_matrix
-from jaxfit.runtime import devices
+from jaxfit.runtime import devices, threads
 from jaxfit.symmetry.operators import Frame, turns_about_z
 
 POINTS = 2**14  # in the molecule, and round it
@@ -29,6 +30,7 @@ CHUNK, BLOCK = 512, 128  # of those points, which a refinement and a reading tak
 CPU_BLOCKS, GPU_BLOCKS = 128, 1024  # in one call of the device, which then takes about as long as the call
 SOLVENT_POINTS = (256, 4096)  # the fewest from which noise is measured, and the most
 VOXELS_PER_RESOLUTION = 4  # at which linear interpolation loses little
+SEARCH_VOXELS = 128**3  # of the finest level for axes, with some 30 resolution lengths across the molecule
 LEVEL_RATIO = math.sqrt(2)  # between the resolutions of neighbouring levels
 LEAST_BLUR = 0.7  # resolution lengths; without any, the Laplacian would show mostly the noise beyond them
 SOLVENT_MARGIN = 20.0  # Å kept round the envelope, on top of two resolution lengths, to measure noise in
@@ -193,18 +195,19 @@ class Particle:
         return finest + int(np.argmin(shares))
 
     def detail(self, level: int) -> Detail:
-        if level not in self._details:
-            blurred = self._blur(level)
-            values_zyx = ops.laplacian(blurred.values_zyx, xp=np)
-            # The device squares them in single precision, which the map's own scale may not allow.
-            density = replace(blurred, values_zyx=values_zyx / (abs(values_zyx).max() or 1))
-            detail = Detail(density, self.resolution(level), 0.0, upload(density))
-            detail = detail._replace(noise_variance=self._noise_variance(detail))
-            if self.target.mask is not None:
-                masked = replace(density, values_zyx=density.values_zyx * regrid(self.target.mask, density))
-                detail = detail._replace(density=masked, on_device=upload(masked))
-            self._details[level] = detail
-        return self._details[level]
+        return made_once(self._details, level, partial(self._make_detail, level))
+
+    def _make_detail(self, level: int) -> Detail:
+        blurred = self._blurred_at(level)
+        values_zyx = ops.laplacian(blurred.values_zyx, xp=np)
+        # The device squares them in single precision, which the map's own scale may not allow.
+        density = replace(blurred, values_zyx=values_zyx / (abs(values_zyx).max() or 1))
+        detail = Detail(density, self.resolution(level), 0.0, upload(density))
+        detail = detail._replace(noise_variance=self._noise_variance(detail))
+        if self.target.mask is None:
+            return detail
+        masked = replace(density, values_zyx=density.values_zyx * regrid(self.target.mask, density))
+        return detail._replace(density=masked, on_device=upload(masked))
 
     def resolution(self, level: int) -> float:
         return self.target.resolution * LEVEL_RATIO**level
@@ -213,17 +216,17 @@ class Particle:
         lengths_squared = LEVEL_RATIO ** (2 * level) - 1 + LEAST_BLUR**2
         return lengths_squared * (SIGMA_PER_RESOLUTION * self.target.resolution) ** 2
 
-    def _blur(self, level: int) -> DensityMap:
-        """From the nearest finer level there is, which is far smaller than the map."""
-        voxel_size, variance = self.resolution(level) / VOXELS_PER_RESOLUTION, self._blur_variance(level)
-        finer = max((known for known in self._blurred if known < level), default=None)
-        if finer is None:
-            blurred = resample(self.target.uncut, voxel_size, sigma=variance**0.5, box_zyx=self._crop_zyx)
-        else:
-            sigma = (variance - self._blur_variance(finer)) ** 0.5
-            blurred = resample(self._blurred[finer], voxel_size, sigma=sigma)
-        self._blurred[level] = blurred
-        return blurred
+    def _blurred_at(self, level: int) -> DensityMap:
+        """A coarse level is made from the next finer one, which is far smaller than the map."""
+
+        def make() -> DensityMap:
+            voxel_size, variance = self.resolution(level) / VOXELS_PER_RESOLUTION, self._blur_variance(level)
+            if level <= self.finest_level(SEARCH_VOXELS):
+                return resample(self.target.uncut, voxel_size, sigma=variance**0.5, box_zyx=self._crop_zyx)
+            sigma = (variance - self._blur_variance(level - 1)) ** 0.5
+            return resample(self._blurred_at(level - 1), voxel_size, sigma=sigma)
+
+        return made_once(self._blurred, level, make)
 
     def _noise_variance(self, detail: Detail) -> float:
         """From just beyond the blurred molecule, since a map is often masked further out.
@@ -278,7 +281,9 @@ def judge(particle: Particle, trials: Sequence[Trial], finest: int, coarsest: in
     """
 
     def at(level: int) -> Agreement:
-        return Agreement(*np.array([_compare(particle.detail(level), trial) for trial in trials]).T)
+        return Agreement(
+            *np.transpose(threads.side_by_side(partial(_compare, particle.detail(level)), trials))
+        )
 
     noisy = []
     for level in range(finest, max(finest, coarsest) + 1):

@@ -15,13 +15,12 @@ import predictions
 import pytest
 
 import jaxfit
-from jaxfit.api.library import Library, are_files, workers_for
+from jaxfit.api.library import Library, are_files
 from jaxfit.api.listing import list_inputs
 from jaxfit.io.packed import Files
 from jaxfit.maps.envelope import make_target
 from jaxfit.models.model import write_model
 from jaxfit.runtime.monitor import Monitor
-from jaxfit.runtime.workers import Workers
 
 
 @pytest.fixture
@@ -87,7 +86,7 @@ def test_an_archive_gives_each_model_once_and_leaves_no_files(name, mode, tmp_pa
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
     library = library_of(write_tar(tmp_path / name, files, mode), archives)
     assert list(dict(library.bodies())) == ["AF-P0-F1-model_v4.pdb.gz", "AF-P1-F1-model_v4.cif.gz"]
-    again = library.model("AF-P1-F1-model_v4.cif.gz")
+    (again,) = library.models(["AF-P1-F1-model_v4.cif.gz"])
     np.testing.assert_allclose(again.positions_xyz, planted.model(1).positions_xyz, atol=1e-3)
     ((skipped, reason),) = library.skipped
     assert skipped == "broken.pdb" and "scratch" not in reason
@@ -124,28 +123,23 @@ def test_half_an_archive_is_refused(name, mode, kept_bytes, tmp_path):
         listed(path, files)
 
 
-def test_only_a_large_library_of_files_on_many_cores_gets_workers(tmp_path, archives, monkeypatch):
+def test_only_a_library_of_files_can_be_read_by_workers(tmp_path, archives):
     (tmp_path / "a.pdb").touch()
     inputs = listed(tmp_path, archives) * 1000
-    monkeypatch.setattr("jaxfit.api.library.free_cores", lambda: 7)
-    assert are_files(inputs, archives) and workers_for(len(inputs)) == 7
-    assert workers_for(40) == 0
+    assert are_files(inputs, archives)
     for other in (planted.model(), "pdb:1abc"):
         assert not are_files(inputs + listed(other, archives), archives)
-    monkeypatch.setattr("jaxfit.api.library.free_cores", lambda: 1)
-    assert workers_for(len(inputs)) == 0
 
 
 @pytest.mark.slow
-def test_workers_read_what_threads_do(tmp_path, archives, monkeypatch):
+def test_workers_read_what_threads_do(tmp_path, archives, monkeypatch, start_workers):
     files = {f"{seed}.pdb": text_of(planted.model(seed, 30), tmp_path / "m.pdb") for seed in range(20)}
     archive = write_tar(tmp_path / "all.tar", files | {"7.pdb": b"<html>"})
     here, there = library_of(archive, archives), library_of(archive, archives)
     radii = list(here.prepared(attrgetter("gyration_radius")))
     monkeypatch.setattr("jaxfit.api.library.open_molecules", pytest.fail)  # in this process
-    with closing(Workers([])) as workers:
-        workers.start(2)
-        assert list(there.prepared(attrgetter("gyration_radius"), workers)) == radii
+    start_workers()
+    assert list(there.prepared(attrgetter("gyration_radius"))) == radii
     assert len(radii) == 19 and there.skipped == here.skipped
 
 
@@ -159,7 +153,7 @@ def test_domains_follow_the_pae_in_the_archive(tmp_path, archives):
     library = library_of(write_tar(tmp_path / "both.tar", files), archives, domains=True)
     names = [f"AF-P1-F1-model_v4.pdb A:{ranges}" for ranges in ("1-100", "1-50", "51-100")]
     assert list(dict(library.bodies())) == names != list(dict(alone.bodies()))
-    assert [residue.seqid.num for residue in library.model(names[2]).structure[0][0]] == list(range(51, 101))
+    assert [residue.seqid.num for residue in library.models(names)[2].structure[0][0]] == list(range(51, 101))
 
 
 def write_dumbbell(path, *, predicted):
@@ -186,7 +180,7 @@ def test_a_prediction_is_searched_for_without_its_loose_tail_but_written_whole(t
     write_dumbbell(tmp_path / "af.pdb", predicted=True)
     library = library_of(tmp_path, archives)
     assert len(dict(library.bodies())["af.pdb"].residues.numbers) == 194
-    assert len(library.model("af.pdb").structure[0][0]) == 218
+    assert len(library.models(["af.pdb"])[0].structure[0][0]) == 218
 
 
 def test_a_prediction_that_is_too_long_for_the_map_is_screened_by_its_domains(tmp_path, archives):

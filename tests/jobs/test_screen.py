@@ -112,7 +112,7 @@ def test_workers_serve_a_script_that_has_no_main_guard(large_library, tmp_path):
     (tmp_path / "script.py").write_text(
         "import jaxfit, jaxfit.api.library, jaxfit.api.screen\n"
         "print('started')\n"
-        "jaxfit.api.screen.workers_for = lambda count: 2\n"
+        "jaxfit.api.screen.FEWEST_FOR_WORKERS, jaxfit.runtime.workers.free_cores = 1, lambda: 3\n"
         "jaxfit.api.library._Reader._read = None  # so that only the workers can read the library\n"
         "print(jaxfit.screen('map.mrc', 'library', 10, solutions=1, candidates=32).sites)\n"
     )

@@ -22,6 +22,11 @@ def test_tasks_run_side_by_side_and_their_own_tasks_take_turns():
     assert threads.side_by_side(task, range(3)) == [(0, 1), (1, 1), (2, 1)]
 
 
+def test_one_task_beside_the_job_has_tasks_of_its_own():
+    with threads.beside(threads.task_count) as counted:
+        assert counted() == threads.GPU_TASKS
+
+
 def test_a_task_stops_at_its_next_step_once_nobody_waits_for_it():
     begun, steps = threading.Event(), []
 
@@ -31,7 +36,10 @@ def test_a_task_stops_at_its_next_step_once_nobody_waits_for_it():
             Monitor().advance("searching", step, 1000)
             steps.append(time.sleep(0.01))
 
-    with pytest.raises(KeyboardInterrupt), threads.beside(long_search):
+    def two_searches():
+        threads.side_by_side(lambda _: long_search(), range(2))
+
+    with pytest.raises(KeyboardInterrupt), threads.beside(two_searches):
         begun.wait()
         raise KeyboardInterrupt
     assert len(steps) < 1000

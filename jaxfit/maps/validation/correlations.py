@@ -3,7 +3,8 @@
 CC-mask is that of Afonine et al. (2018), and the Q-score that of Pintilie et al. (2020) as MapQ measures it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import gemmi
@@ -14,12 +15,13 @@ from scipy.spatial import KDTree
 from jaxfit import cores
 from jaxfit.maps.filters import regrid
 from jaxfit.maps.grids import corners_of, cropped
-from jaxfit.maps.packing import upload
 from jaxfit.maps.resolution import Shells, compare_shells
-from jaxfit.maps.validation.model_map import Region, b_factor_gains, model_spectrum, size_grid
+from jaxfit.maps.validation.model_map import Region, b_factor_gains, model_spectrum
 from jaxfit.maps.validation.results import FscCurve
 from jaxfit.maps.validation.scatterers import Scatterers
 from jaxfit.ops.density_map import DensityMap
+from jaxfit.ops.sampling import pack_volume, sample
+from jaxfit.runtime import workers
 
 # CC-mask.
 PROBE_RADIUS, SHRINK_RADIUS = 1.1, 0.9  # Å; Phenix's values for the mask of Jiang and Brünger
@@ -41,7 +43,7 @@ POINTS_PER_SHELL = 8  # at least; the atom's centre counts as often
 SPIRAL_SIZES = range(8, 108, 2)  # tried in turn; a shell that has no room on the last is left out
 CLEARANCE = 0.9  # a point of the shell at r is dropped if another atom is within this share of r
 NEIGHBOURS = 12  # the nearest atoms; further ones are hidden behind these
-ATOMS_PER_BATCH = 4096  # keeps the arrays in the processor's cache
+ATOMS_PER_BATCH, POINTS_AT_A_TIME = 2048, 2**14  # which keep the arrays in the processor's cache
 
 
 class ModelMap(NamedTuple):
@@ -53,15 +55,17 @@ class ModelMap(NamedTuple):
 
 def match_model_map(atoms: Scatterers, region: Region) -> ModelMap:
     """The model's map and its CC-mask. Atoms that lack a B factor share the one that maximises it."""
-    inside = molecular_mask(atoms, region) & (region.seen_zyx > 0.5)
-    observed = region.local.values_zyx[inside]
-    resolved = region.frequencies < 1 / region.resolution
+    local = region.local
+    box = local.values_zyx.shape, local.voxel_size, local.origin_xyz
+    masked = cores.begin(partial(workers.call, molecular_mask, atoms, *box))
+    known = model_spectrum(atoms.take(~atoms.lacks_b), region)
+    inside = masked() & (region.seen_zyx > 0.5)
+    observed, resolved = local.values_zyx[inside], region.frequencies < 1 / region.resolution
 
     def match(spectrum: np.ndarray, b_factor: float) -> ModelMap:
         values = fft.irfftn(spectrum * resolved, inside.shape)
         return ModelMap(spectrum, values, correlation(observed, values[inside]), b_factor)
 
-    known = model_spectrum(atoms.take(~atoms.lacks_b), region)
     if not atoms.lacks_b.any():
         return match(known, np.nan)
     unblurred = model_spectrum(atoms.take(atoms.lacks_b), region)
@@ -78,9 +82,11 @@ def match_model_map(atoms: Scatterers, region: Region) -> ModelMap:
     return blurred(best.x)
 
 
-def molecular_mask(atoms: Scatterers, region: Region) -> np.ndarray:
+def molecular_mask(
+    atoms: Scatterers, shape_zyx: Sequence[int], voxel_size: float, origin_xyz: Sequence[float]
+) -> np.ndarray:
     """The voxels that solvent cannot reach: within a probe of the atoms' surface, less an outer layer."""
-    inside = np.zeros(region.seen_zyx.shape, bool)
+    inside = np.zeros(shape_zyx, bool)
     is_bead = atoms.bead_radii > 0
     for part in (atoms.take(~is_bead), atoms.take(is_bead)):
         if not len(part.masses):
@@ -92,8 +98,11 @@ def molecular_mask(atoms: Scatterers, region: Region) -> np.ndarray:
         masker.rprobe, masker.rshrink, masker.island_min_volume = PROBE_RADIUS, SHRINK_RADIUS, 0
         masker.ignore_hydrogen = masker.ignore_zero_occupancy_atoms = False
         solvent = gemmi.Int8Grid()
-        size_grid(solvent, region, inside.shape)
-        masker.put_mask_on_int8_grid(solvent, part.as_gemmi(region.local.origin_xyz))
+        solvent.spacegroup = gemmi.SpaceGroup("P 1")
+        solvent.set_size(*shape_zyx[::-1])
+        side_z, side_y, side_x = np.multiply(shape_zyx, voxel_size)
+        solvent.set_unit_cell(gemmi.UnitCell(side_x, side_y, side_z, 90, 90, 90))
+        masker.put_mask_on_int8_grid(solvent, part.as_gemmi(origin_xyz))
         inside |= solvent.array.T == 0
     return inside
 
@@ -200,36 +209,49 @@ def q_scores(density: DensityMap, positions_xyz: np.ndarray) -> np.ndarray:
     The reference's height and base cancel in a correlation. So u and v are measured from their values at
     the atom's centre, whose points then add to the count and to no other sum.
     """
-    if not len(positions_xyz):
-        return np.zeros(0)
-    tree = KDTree(positions_xyz)
-    near = cropped(density, corners_of(positions_xyz, Q_RADII[-1] + density.voxel_size))
-    last_xyz = (near.voxel_size * np.subtract(near.values_zyx.shape[::-1], 1)).astype(np.float32)
-    on_device = upload(DensityMap(near.values_zyx, near.voxel_size))  # single precision is finest near zero
+    upwards, scores = np.argsort(positions_xyz[:, 2]), np.zeros(len(positions_xyz))
+    rising_xyz = positions_xyz[upwards]
 
-    def read(points_xyz: np.ndarray) -> np.ndarray:
-        """From the box's corner. Beyond the box, the value at its face."""
-        return on_device.read(np.clip(points_xyz, 0, last_xyz, out=points_xyz))
+    def score_layer(start: int) -> None:
+        own = slice(start, start + ATOMS_PER_BATCH)
+        heights = corners_of(rising_xyz[own], 2 * Q_RADII[-1])[:, 2]
+        near_xyz = rising_xyz[slice(*np.searchsorted(rising_xyz[:, 2], heights))]
+        near = cropped(density, corners_of(rising_xyz[own], Q_RADII[-1] + density.voxel_size))
+        scores[upwards[own]] = workers.call(_q_scores_among, near, rising_xyz[own], near_xyz)
 
-    def of_batch(start: int) -> np.ndarray:
-        centres_xyz = positions_xyz[start : start + ATOMS_PER_BATCH]
-        shells, directions_xyz = map(np.concatenate, zip(*_free_points(tree, centres_xyz), strict=True))
-        atoms, radii = shells // len(Q_RADII), np.tile(Q_RADII.astype(np.float32), len(centres_xyz))
-        centres_xyz = (centres_xyz - near.origin_xyz).astype(np.float32)
-        points_xyz = centres_xyz.take(atoms, 0) + radii[shells, None] * directions_xyz
-        heights = (read(points_xyz) - read(centres_xyz)[atoms]).astype(float)
-        counts, sums, squares = (
-            np.bincount(shells, term, len(radii)).reshape(-1, len(Q_RADII))
-            for term in (None, heights, heights**2)
-        )
-        reference = np.exp(-(Q_RADII**2) / (2 * Q_SIGMA**2)) - 1
-        totals = sums.sum(1), counts @ reference, squares.sum(1), counts @ reference**2, sums @ reference
-        u, v, uu, vv, uv = np.array(totals) / (counts.sum(1) + POINTS_PER_SHELL)
-        variances = (uu - u**2) * (vv - v**2)
-        # A masked map is flat outside its mask, where nothing is resolved.
-        return (uv - u * v) / np.sqrt(np.where(variances > 0, variances, np.inf))
+    cores.each(score_layer, range(0, len(positions_xyz), ATOMS_PER_BATCH))
+    return scores
 
-    return np.concatenate(cores.each(of_batch, range(0, len(positions_xyz), ATOMS_PER_BATCH)))
+
+def _q_scores_among(density: DensityMap, centres_xyz: np.ndarray, all_xyz: np.ndarray) -> np.ndarray:
+    """Of some atoms among others. Beyond the map's box, the value at its face is read."""
+    volume = pack_volume(density.values_zyx.astype(np.float32, copy=False), at_least=0)
+    centres_zyx = np.array(density.to_index_zyx(centres_xyz).T, np.float32, order="C")
+    last_zyx = np.array(density.values_zyx.shape, np.float32)[:, None] - 1
+    shells, directions_xyz = map(
+        np.concatenate, zip(*_free_points(KDTree(all_xyz), centres_xyz), strict=True)
+    )
+    radii = np.tile((Q_RADII / density.voxel_size).astype(np.float32), len(centres_xyz))
+    at_centres = sample(volume, np.clip(centres_zyx, 0, last_zyx))
+
+    def heights_of(start: int) -> np.ndarray:
+        own = slice(start, start + POINTS_AT_A_TIME)
+        atoms = shells[own] // len(Q_RADII)
+        index_zyx = centres_zyx.take(atoms, 1)
+        index_zyx += radii.take(shells[own]) * directions_xyz[own].T[::-1]
+        return sample(volume, np.clip(index_zyx, 0, last_zyx)) - at_centres.take(atoms)
+
+    heights = np.concatenate(list(map(heights_of, range(0, len(shells) or 1, POINTS_AT_A_TIME))), dtype=float)
+    counts, sums, squares = (
+        np.bincount(shells, term, len(radii)).reshape(-1, len(Q_RADII))
+        for term in (None, heights, heights**2)
+    )
+    reference = np.exp(-(Q_RADII**2) / (2 * Q_SIGMA**2)) - 1
+    totals = sums.sum(1), counts @ reference, squares.sum(1), counts @ reference**2, sums @ reference
+    u, v, uu, vv, uv = np.array(totals) / (counts.sum(1) + POINTS_PER_SHELL)
+    variances = (uu - u**2) * (vv - v**2)
+    # A masked map is flat outside its mask, where nothing is resolved.
+    return (uv - u * v) / np.sqrt(np.where(variances > 0, variances, np.inf))
 
 
 def _free_points(tree: KDTree, centres_xyz: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -4,12 +4,11 @@ Only boxes round the molecule and the model are read, so that the cost does not 
 The model's map is its electrostatic potential, held as the Fourier terms of the box round it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 
-import gemmi
 import numpy as np
 from scipy import fft, sparse
 
@@ -30,6 +29,7 @@ FINEST_SHELL = 1.6  # times the frequency of the stated resolution, so that the 
 
 SAMPLES_PER_PERIOD = 2.5  # of the highest frequency; the splines' aliases are then 1 % at the resolution
 CURVE_POINTS = 64  # frequencies at which an atom's scattering is tabulated; it is a sum of wide Gaussians
+CURVE_STEPS = 2**14  # of a table from which the nearest entry is then as good as any interpolation
 CURVE_ERROR = 1e-3  # of the atoms' scattering, as a root mean square, that the shared curves may miss
 
 
@@ -56,7 +56,12 @@ class Region:
     @cached_property
     def frequencies(self) -> np.ndarray:
         """Of each term of the local box's `rfftn`, in 1/Å."""
-        return (frequencies(np, self.local.values_zyx.shape) / self.local.voxel_size).astype(np.float32)
+        shape = self.local.values_zyx.shape
+
+        def of_planes(planes: slice) -> np.ndarray:
+            return (frequencies(np, shape, planes) / self.local.voxel_size).astype(np.float32)
+
+        return np.concatenate(cores.for_slabs(of_planes, shape[0], shape[1] * shape[2]))
 
 
 def distances_outside(density: DensityMap, positions_xyz: np.ndarray) -> np.ndarray:
@@ -115,18 +120,26 @@ def model_spectrum(atoms: Scatterers, region: Region) -> np.ndarray:
     at = np.linspace(0, region.highest_frequency, CURVE_POINTS)
     spreading = _cubic_splines(index_zyx, drawn_zyx)
 
-    def add(shares: np.ndarray, curve: np.ndarray) -> None:
-        drawn = fft.rfftn((spreading @ shares).reshape(drawn_zyx))
-        terms = resized_spectrum(drawn, drawn_zyx.tolist(), shape)
+    steps = (region.frequencies * np.float32(CURVE_STEPS / at[-1]) + 0.5).astype(np.int32)
+    steps[region.frequencies > at[-1]] = CURVE_STEPS + 1
+
+    def add(drawn: np.ndarray, curve: np.ndarray) -> None:
+        terms = resized_spectrum(fft.rfftn(drawn.reshape(drawn_zyx)), drawn_zyx.tolist(), shape)
+        gains = np.append(np.interp(np.linspace(0, at[-1], CURVE_STEPS + 1), at, curve), 0).astype(np.float32)
 
         def add_planes(planes: slice) -> None:
-            gains = np.interp(region.frequencies[planes], at, curve, right=0).astype(np.float32)
-            total[planes] += gains * terms[planes]
+            total[planes] += gains.take(steps[planes]) * terms[planes]
 
         cores.for_slabs(add_planes, len(terms), terms[0].size)
 
-    for component in _shared_curves(atoms, at):
-        add(*component)
+    # Each is drawn while the last is transformed.
+    ahead: list[tuple[Callable[[], np.ndarray], np.ndarray]] = []
+    for shares, curve in _shared_curves(atoms, at):
+        ahead.append((cores.begin(partial(spreading.dot, shares)), curve))
+        if len(ahead) > 1:
+            add(ahead[0][0](), ahead.pop(0)[1])
+    for drawn, curve in ahead:
+        add(drawn(), curve)
     z, y, x = (
         np.sinc(fft.fftfreq(new) * new / old).astype(np.float32) ** 4
         for new, old in zip(shape, drawn_zyx, strict=True)
@@ -178,14 +191,6 @@ def b_factor_gains(b_factor: float, frequencies: np.ndarray) -> np.ndarray:
     return np.exp(np.float32(-b_factor / 4) * frequencies**2)
 
 
-def size_grid(grid: gemmi.Int8Grid, region: Region, shape_zyx: Sequence[int]) -> None:
-    """Make a grid of zeros that spans the local box."""
-    grid.spacegroup = gemmi.SpaceGroup("P 1")
-    grid.set_size(*shape_zyx[::-1])
-    side_z, side_y, side_x = region.sides_zyx
-    grid.set_unit_cell(gemmi.UnitCell(side_x, side_y, side_z, 90, 90, 90))
-
-
 def resized_spectrum(terms: np.ndarray, shape_zyx: Sequence[int], new_zyx: Sequence[int]) -> np.ndarray:
     """The `rfftn` of the same box with another number of samples, but for the terms at Nyquist's limit."""
     half_z, half_y, half_x = np.minimum(shape_zyx, new_zyx) // 2
@@ -193,6 +198,6 @@ def resized_spectrum(terms: np.ndarray, shape_zyx: Sequence[int], new_zyx: Seque
     scale = np.float32(np.prod(new_zyx) / np.prod(shape_zyx))
     # Along z and y, the positive frequencies come first and the negative ones last.
     z_parts, y_parts = ([slice(half), *[slice(1 - half, None)] * int(half > 1)] for half in (half_z, half_y))
-    for z, y in product(z_parts, y_parts):
-        np.multiply(terms[z, y, :half_x], scale, out=resized[z, y, :half_x])
+    corners = [(z, y, slice(half_x)) for z, y in product(z_parts, y_parts)]
+    cores.each(lambda corner: np.multiply(terms[corner], scale, out=resized[corner]), corners)
     return resized

@@ -63,21 +63,23 @@ def known_element(symbol: bytes) -> gemmi.Element:
     return element if element.atomic_number and element.c4322 else gemmi.Element("C")
 
 
-def gather_scatterers(models: Sequence[AtomicModel], labels: ResidueLabels) -> tuple[Scatterers, list[str]]:
+def gather_scatterers(
+    models: Sequence[AtomicModel], labels: ResidueLabels, *, may_hold_plddt: bool = True
+) -> tuple[Scatterers, list[str]]:
     """All atoms but those that were left out of the fit, and notes on what was replaced or left out."""
     ends = np.cumsum([len(model.masses) for model in models])
     residue_of_atom = labels.of_atoms(np.arange(ends[-1]))
     is_water = np.array([residue_kind(name) == "water" for name in labels.names])
     tables, notes = [], []
     for model, end, residues in zip(models, ends, np.split(residue_of_atom, ends[:-1]), strict=True):
-        table, own_notes = _of_model(model, end - len(residues), residues, is_water[residues])
+        table, own_notes = _of_model(model, end - len(residues), residues, is_water[residues], may_hold_plddt)
         tables.append(table)
         notes += own_notes
     return Scatterers(*map(np.concatenate, zip(*tables, strict=True))), list(dict.fromkeys(notes))
 
 
 def _of_model(
-    model: AtomicModel, first: int, residues: np.ndarray, is_water: np.ndarray
+    model: AtomicModel, first: int, residues: np.ndarray, is_water: np.ndarray, may_hold_plddt: bool
 ) -> tuple[Scatterers, list[str]]:
     atoms, notes = atom_table(model.structure), []
     weighed = model.masses > 0
@@ -97,8 +99,11 @@ def _of_model(
 
     if 2 * is_bead.sum() > weighed.sum():
         lack = "is mostly beads or a trace, which have no Q-score and no stereochemistry"
+    elif not np.isfinite(column := atoms.b_factors[weighed]).all() or column.min() < 0 or column.max() <= 1:
+        lack = "has no B factors"
     else:
-        lack = _lack_of_b_factors(atoms.b_factors[weighed], model.positions_xyz[weighed], residues[weighed])
+        is_plddt = may_hold_plddt and _is_like_plddt(column, model.positions_xyz[weighed], residues[weighed])
+        lack = "seems to have pLDDT in its B column" if is_plddt else ""
     if lack:
         notes.append(f"{model.name} {lack}; one B factor is fitted to the map.")
     # A ball of radius r has a variance of r²/5 along each axis, and B is 8π² times the variance.
@@ -117,17 +122,14 @@ def _of_model(
     return table.take(kept), notes
 
 
-def _lack_of_b_factors(column: np.ndarray, positions_xyz: np.ndarray, residues: np.ndarray) -> str:
-    """Why the B column does not hold B factors; empty if it does."""
-    if not np.isfinite(column).all() or column.min() < 0 or column.max() <= 1:
-        return "has no B factors"
+def _is_like_plddt(column: np.ndarray, positions_xyz: np.ndarray, residues: np.ndarray) -> bool:
+    """Whether the B column rises towards the core, where B factors fall."""
     _, firsts = np.unique(residues, return_index=True)
     values, points_xyz = column[firsts], positions_xyz[firsts]
     if not PLDDT_CONFIDENT <= column.max() <= 100 or np.ptp(values) == 0:
-        return ""
+        return False
     burial = KDTree(points_xyz).query_ball_point(points_xyz, BURIAL_RADIUS, return_length=True)
-    is_plddt = np.ptp(burial) > 0 and np.corrcoef(values, burial)[0, 1] > PLDDT_CORRELATION
-    return "seems to have pLDDT in its B column" if is_plddt else ""
+    return bool(np.ptp(burial) > 0 and np.corrcoef(values, burial)[0, 1] > PLDDT_CORRELATION)
 
 
 def label_residues(models: Sequence[AtomicModel], *, merged: bool) -> ResidueLabels:

@@ -14,8 +14,8 @@ A tomogram's missing wedge does not turn with the template, and so mixes the deg
 come from a sample of turned templates, by `leading_components`.
 """
 
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ import numpy as np
 from jaxfit import cores, ops
 from jaxfit.maps.filters import SHELL_CYCLES
 from jaxfit.ops.scores import kernel_and_weights
+from jaxfit.runtime import workers
 from jaxfit.search.lowrank import harmonics
 from jaxfit.search.problem import Problem
 
@@ -72,6 +73,14 @@ class Bases(NamedTuple):
     weights: Basis | None  # CC has no use for the weights
 
 
+class Shells(NamedTuple):
+    """The spheres on which a filter is expanded."""
+
+    radius: int  # of the outermost
+    step: int
+    degree: int  # the highest
+
+
 class _Component(NamedTuple):
     """An eigenvector of one degree's eigenproblem. It becomes one run of a basis."""
 
@@ -90,21 +99,23 @@ def make_bases(problem: Problem, tolerance: float) -> Bases:
     """
     _ = problem.filtered.density  # here, since it may need a device
     spectra = cores.begin(lambda: problem.filtered.power)
-    kernel, weights = filters_on_shells(problem)
+    shells = shells_of(problem)
+    expansions = workers.call(expanded_filters, shells, problem.cubes, problem.template.normalised)
     map_spectrum, square_spectrum = spectra()
 
-    def basis(on_shells: np.ndarray, spectrum: np.ndarray, loss: float, *, relative: bool) -> Basis:
-        response = map_response(problem, spectrum)
-        return _principal_components(expand(problem, on_shells), response, loss, relative=relative)
+    def basis(expansion: np.ndarray, spectrum: np.ndarray, loss: float, *, relative: bool) -> Basis:
+        return workers.call(
+            partial(_principal_components, relative=relative), shells, expansion, spectrum, loss
+        )
 
     if not problem.template.normalised:
-        return Bases(basis(kernel, map_spectrum, tolerance, relative=True), None)
-    of_weights = cores.begin(lambda: basis(weights, square_spectrum, tolerance**2, relative=False))
-    return Bases(basis(kernel, map_spectrum, tolerance, relative=True), of_weights())
+        return Bases(basis(expansions[0], map_spectrum, tolerance, relative=True), None)
+    of_weights = cores.begin(lambda: basis(expansions[1], square_spectrum, tolerance**2, relative=False))
+    return Bases(basis(expansions[0], map_spectrum, tolerance, relative=True), of_weights())
 
 
 def _principal_components(
-    expansion: np.ndarray, response: np.ndarray, tolerance: float, *, relative: bool
+    shells: Shells, expansion: np.ndarray, spectrum: np.ndarray, tolerance: float, *, relative: bool
 ) -> Basis:
     """The leading principal components of all the rotations of a filter.
 
@@ -117,12 +128,14 @@ def _principal_components(
     profile vᵀ A_l and the coefficients v. Leaving the term out loses the power λ.
 
     Args:
+        shells: On which the filter was expanded.
         expansion: The filter, of shape (harmonics, shells).
-        response: From `map_response`, of shape (degrees, frequencies, shells).
+        spectrum: The map's, as `map_response` takes it.
         tolerance: The power that may be lost.
         relative: Whether the tolerance is a share of the filter's power. Degree 0 does not count
             towards that power, because it cannot tell one rotation from another.
     """
+    response = map_response(shells, spectrum)
     blocks = [expansion[harmonics.of_degree(degree)] for degree in range(len(response))]
     weighted = [block @ matrix.T for block, matrix in zip(blocks, response, strict=True)]
     degree_powers = np.array([np.vdot(block, block) for block in weighted], float)
@@ -206,6 +219,10 @@ def shell_radii(radius: int, step: int) -> np.ndarray:
     return np.linspace(0, radius, int(SHELLS_PER_STEP * radius / step) + 1, dtype=np.float32)
 
 
+def shells_of(problem: Problem) -> Shells:
+    return Shells(problem.radius, problem.filtered.oversampling, highest_degree(problem))
+
+
 def highest_degree(problem: Problem) -> int:
     """The degree at which the expansion stops.
 
@@ -219,33 +236,32 @@ def highest_degree(problem: Problem) -> int:
     return min(MAX_DEGREE, DEGREE_MULTIPLE * int(cycles_round_the_rim / DEGREE_MULTIPLE + 1.5))
 
 
-def filters_on_shells(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+def filters_on_shells(
+    shells: Shells, cubes: Sequence[np.ndarray], normalised: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """The kernel and the weights at the quadrature's points on each shell, as (azimuths, rings, shells).
 
     The points are not evenly spread, so the sums that normalise the filters weigh each point by the
     volume that it stands for: its solid angle times r² Δr.
     """
-    radii = shell_radii(problem.radius, problem.filtered.oversampling)
-    sphere, spacing = harmonics.quadrature(highest_degree(problem)), radii[1]
-    points_zyx = sphere.directions_zyx[..., None] * radii + problem.radius
+    radii = shell_radii(shells.radius, shells.step)
+    sphere, spacing = harmonics.quadrature(shells.degree), radii[1]
+    points_zyx = sphere.directions_zyx[..., None] * radii + shells.radius
     volumes = np.broadcast_to(sphere.ring_areas[:, None] * radii**2 * spacing, points_zyx.shape[1:])
     # As one complex volume, both are read at the cost of one.
-    both = ops.interpolate(
-        problem.cubes[0] + 1j * problem.cubes[1], np.moveaxis(points_zyx, 0, -1), xp=np
-    ).ravel()
+    both = ops.interpolate(cubes[0] + 1j * cubes[1], np.moveaxis(points_zyx, 0, -1), xp=np).ravel()
     template, mask = both.real, both.imag
-    kernel, weights = kernel_and_weights(
-        template, mask, normalised=problem.template.normalised, volumes=volumes.ravel()
-    )
+    kernel, weights = kernel_and_weights(template, mask, normalised=normalised, volumes=volumes.ravel())
     return kernel.reshape(volumes.shape), weights.reshape(volumes.shape)
 
 
-def expand(problem: Problem, filter_on_shells: np.ndarray) -> np.ndarray:
-    """The expansion (harmonics, shells) of one of the arrays that `filters_on_shells` returns."""
-    return harmonics.quadrature(highest_degree(problem)).expand(filter_on_shells)
+def expanded_filters(shells: Shells, cubes: Sequence[np.ndarray], normalised: bool) -> list[np.ndarray]:
+    """The expansion (harmonics, shells) of the kernel, and under NCC that of the weights."""
+    filters = filters_on_shells(shells, cubes, normalised)[: 1 + normalised]
+    return cores.each(harmonics.quadrature(shells.degree).expand, filters)
 
 
-def map_response(problem: Problem, spectrum: np.ndarray) -> np.ndarray:
+def map_response(shells: Shells, spectrum: np.ndarray) -> np.ndarray:
     """For each degree l, the matrix H_l that takes a profile to what the map makes of it.
 
     `spectrum` is the map's power P(k) at the frequencies `SHELL_CYCLES`, and the result has the shape
@@ -256,7 +272,7 @@ def map_response(problem: Problem, spectrum: np.ndarray) -> np.ndarray:
     Correlate a filter with the map. The mean square of the result, over all the filter's rotations and
     all positions, is then Σ_lm |H_l f_lm|². This is the "power" by which a basis is chosen.
     """
-    hankel = _hankel_transforms(problem.radius, problem.filtered.oversampling, highest_degree(problem))
+    hankel = _hankel_transforms(*shells)
     frequency_count = hankel.shape[1]
     return hankel * np.sqrt(spectrum[:frequency_count, None]).astype(np.float32)
 

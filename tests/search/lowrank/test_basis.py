@@ -9,7 +9,7 @@ from jaxfit.ops.scores import kernel_and_weights
 from jaxfit.ops.so3 import uniform_rotations
 from jaxfit.search import engines
 from jaxfit.search.lowrank import harmonics
-from jaxfit.search.lowrank.basis import expand, filters_on_shells, make_bases, map_response
+from jaxfit.search.lowrank.basis import expanded_filters, make_bases, map_response, shells_of
 from jaxfit.settings import Settings
 
 
@@ -46,8 +46,8 @@ def test_power_is_the_mean_square_of_the_correlation_over_rotations_and_position
         )
         sums_of_squares.append((correlation**2).sum())
 
-    kernel, _ = filters_on_shells(problem)
-    power = power_by_degree(expand(problem, kernel), map_response(problem, problem.filtered.power[0])).sum()
+    kernel, *_ = expanded_filters(shells := shells_of(problem), problem.cubes, problem.template.normalised)
+    power = power_by_degree(kernel, map_response(shells, problem.filtered.power[0])).sum()
     assert power == pytest.approx(
         np.mean(sums_of_squares) / problem.filtered._sample.envelope_voxels, rel=0.05
     )
@@ -55,9 +55,9 @@ def test_power_is_the_mean_square_of_the_correlation_over_rotations_and_position
 
 def test_a_basis_reports_the_power_of_what_it_leaves_out():
     problem = dense_problem(COARSE)
-    bases, filters = make_bases(problem, 0.05), filters_on_shells(problem)
-    for basis, on_shells, spectrum in zip(bases, filters, problem.filtered.power, strict=True):
-        expansion, response = expand(problem, on_shells), map_response(problem, spectrum)
+    bases, filters = make_bases(problem, 0.05), expanded_filters(shells_of(problem), problem.cubes, True)
+    for basis, expansion, spectrum in zip(bases, filters, problem.filtered.power, strict=True):
+        response = map_response(shells_of(problem), spectrum)
         kept = np.zeros_like(expansion)
         harmonic_indices = basis.degrees * (basis.degrees + 1) + basis.orders
         np.add.at(kept, harmonic_indices, basis.coefficients[:, None] * basis.profiles)
