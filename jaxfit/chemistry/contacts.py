@@ -1,8 +1,6 @@
 """Which atoms may clash, and from what distance. The clashscore and the repulsion both go by this."""
 
-from collections.abc import Callable
-from functools import partial
-from itertools import chain, combinations_with_replacement
+from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +12,7 @@ from jaxfit.chemistry.hydrogens import AtomFacts, Hydrogens
 from jaxfit.chemistry.restraints import bond_graph, coexist
 from jaxfit.models.atoms import AtomTable
 from jaxfit.ops.vectors import square
+from jaxfit.runtime import workers
 
 # Å, as in MolProbity's Probe
 RADII = {
@@ -32,7 +31,8 @@ METAL = 0.7  # an ion's, so that the atoms that it binds do not clash with it
 TRACE = 2.0  # of an atom that stands for its residue
 CLASH, HYDROGEN_BOND_CLASH = 0.4, 0.8  # Å of overlap
 FAR = 4  # bonds; heavy atoms this far apart may clash, and a hydrogen must be one bond further
-SLAB_ATOMS = 8192  # about; in a thinner slab, most of the search would be in the layer that the next shares
+# With more slabs, or thinner ones, most of the search would be in the layer that each shares with the next.
+SLAB_ATOMS, MOST_SLABS = 3000, 14
 
 
 class Spheres(NamedTuple):
@@ -43,7 +43,14 @@ class Spheres(NamedTuple):
     accepts: np.ndarray
     parents: np.ndarray  # a heavy atom is its own
     altlocs: np.ndarray
+    rides: np.ndarray
     nearness: sparse.csr_array  # (atoms, atoms): FAR less the bonds between two heavy atoms, or 0
+
+    def among(self, chosen: np.ndarray) -> "Spheres":
+        """Some of them. Their parents then count only each other, as the rows of `nearness`."""
+        heavy, parents = np.unique(self.parents[chosen], return_inverse=True)
+        some = Spheres._make([*(field[chosen] for field in self[:-1]), self.nearness[heavy][:, heavy]])
+        return some._replace(parents=parents)
 
 
 class Contacts(NamedTuple):
@@ -91,6 +98,7 @@ def spheres_of(
         accepts,
         all_parents,
         atoms.altlocs[all_parents],
+        np.arange(len(all_parents)) >= count,
         nearness,
     )
 
@@ -102,52 +110,48 @@ def close_contacts(spheres: Spheres, all_xyz: np.ndarray, margin: float) -> Cont
     """
     heights, solid = all_xyz[np.ptp(all_xyz, axis=1).argmax()], np.flatnonzero(spheres.radii)
     upwards, reach = solid[np.argsort(heights[solid])], max(2 * spheres.radii.max() + margin, 0)
-    edges = np.linspace(0, len(solid), 1 + max(round(len(solid) / SLAB_ATOMS), 1), dtype=int)
+    edges = np.linspace(0, len(solid), 1 + np.clip(len(solid) // SLAB_ATOMS, 1, MOST_SLABS), dtype=int)
     rising = heights[upwards]
 
-    def in_slab(slab: slice) -> list[Contacts]:
+    def in_slab(slab: slice) -> Contacts:
         """The pairs whose lower atom is in the slab."""
         end = np.searchsorted(rising, rising[slab].max(initial=-np.inf) + reach, "right")
         ranks = slab.start + np.argsort(upwards[slab.start : end])  # in the model's order, as the tables are
         near, is_own = upwards[ranks], ranks < slab.stop
-        searches = _searches(all_xyz.take(near, 1), spheres.radii[near], margin)
+        found = workers.call(_contacts_of_some, spheres.among(near), all_xyz.take(near, 1), is_own, margin)
+        return found._replace(atoms=near[found.atoms])
 
-        def of_search(search: Callable[[], np.ndarray]) -> Contacts:
-            pairs = search()
-            return contacts_among(spheres, near[pairs.compress(is_own[pairs[0]] | is_own[pairs[1]], 1)])
-
-        return cores.each(of_search, searches)
-
-    found = chain.from_iterable(cores.each(in_slab, list(map(slice, edges, edges[1:]))))
-    return Contacts(*map(np.hstack, zip(contacts_among(spheres, np.zeros((2, 0), int)), *found, strict=True)))
+    found = cores.each(in_slab, list(map(slice, edges, edges[1:])))
+    return Contacts(*map(np.hstack, zip(*found, strict=True)))
 
 
-def _searches(centres_xyz: np.ndarray, radii: np.ndarray, margin: float) -> list[Callable[[], np.ndarray]]:
-    """Each gives the close pairs between two classes of size, of spheres whose centres are (3, n).
+def _contacts_of_some(spheres: Spheres, all_xyz: np.ndarray, is_own: np.ndarray, margin: float) -> Contacts:
+    pairs = _close_pairs(all_xyz, spheres.radii, margin)
+    return contacts_among(spheres, pairs.compress(is_own[pairs[0]] | is_own[pairs[1]], 1))
 
-    One search with the largest radius would list several times as many pairs.
-    """
+
+def _close_pairs(centres_xyz: np.ndarray, radii: np.ndarray, margin: float) -> np.ndarray:
+    """By classes of size, since one search with the largest radius would list several times as many pairs."""
     sizes = np.digitize(radii, [HYDROGEN, CARBON], right=True)
     groups = [group for size in range(3) if len(group := np.flatnonzero(sizes == size))]
     trees = [KDTree(centres_xyz.T[group], balanced_tree=False, compact_nodes=False) for group in groups]
-
-    def between(j: int, i: int) -> np.ndarray:
+    found = [np.zeros((2, 0), int)]
+    for j, i in combinations_with_replacement(range(len(groups)), 2):
         reach = radii[groups[i]].max() + radii[groups[j]].max() + margin
         if i == j:
-            first, second = pairs = groups[i][trees[i].query_pairs(reach, output_type="ndarray").T]
+            found.append(groups[i][trees[i].query_pairs(reach, output_type="ndarray").T])
         else:
             near = trees[i].sparse_distance_matrix(trees[j], reach, output_type="ndarray")
-            first, second = pairs = np.stack([groups[i][near["i"]], groups[j][near["j"]]])
-        squares = square(centres_xyz.take(first, 1) - centres_xyz.take(second, 1))
-        return pairs.compress(squares < (radii[first] + radii[second] + margin) ** 2, 1)
-
-    return [partial(between, *pair) for pair in combinations_with_replacement(range(len(groups)), 2)]
+            found.append(np.stack([groups[i][near["i"]], groups[j][near["j"]]]))
+    first, second = pairs = np.hstack(found)
+    squares = square(centres_xyz.take(first, 1) - centres_xyz.take(second, 1))
+    return pairs.compress(squares < (radii[first] + radii[second] + margin) ** 2, 1)
 
 
 def contacts_among(spheres: Spheres, pairs: np.ndarray) -> Contacts:
     """Those of the (2, pairs) that are neither a few bonds apart nor in different conformers."""
     if pairs.size:
-        of_hydrogens = np.minimum(*pairs) >= spheres.nearness.shape[0]
+        of_hydrogens = np.logical_and(*spheres.rides[pairs])
         # Each hydrogen adds a bond, and any asks for one more.
         pairs = pairs.compress(spheres.nearness[tuple(spheres.parents[pairs])] <= of_hydrogens, 1)
         pairs = pairs.compress(coexist(spheres.altlocs[pairs]) & spheres.radii[pairs].all(0), 1)

@@ -209,9 +209,7 @@ def join_topologies(parts: Sequence[Topology]) -> Topology:
         return type(fields[0])(*map(joined, zip(*fields, strict=True)))
 
     whole = joined(list(map(renumbered, parts, firsts, first_residues)))
-    is_hydrogen = np.concatenate([np.arange(len(part.spheres.radii)) >= part.atom_count for part in parts])
-    order = np.argsort(is_hydrogen, kind="stable")
-    spheres = whole.spheres
+    spheres, order = whole.spheres, np.argsort(whole.spheres.rides, kind="stable")
     return whole._replace(
         spheres=Spheres._make([*(field[order] for field in spheres[:-1]), spheres.nearness])
     )

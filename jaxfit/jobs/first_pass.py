@@ -14,8 +14,9 @@ from jaxfit.jobs.results import Solution
 from jaxfit.jobs.search import SAME_POSE
 from jaxfit.maps.target import Target
 from jaxfit.maps.template import FINE_POINTS, Footprint, Template, make_footprint, make_template
-from jaxfit.models.body import Body, MassSample, Poses
+from jaxfit.models.body import Body, MassSample, Poses, pose_coordinates
 from jaxfit.refine.poses import CHUNK, ladder, refine_library, resized
+from jaxfit.runtime import workers
 from jaxfit.search import rough
 from jaxfit.settings import Settings
 
@@ -132,11 +133,16 @@ def distinct_of_each(bodies: Sequence[Body], poses: Poses, rmsds: np.ndarray, co
     If there are too few, the best of the others fill the places that are left.
     """
     poses = _best(poses, poses.scores.shape[1])
-    points = np.array([body.pose_coordinates(Poses(*own)) for body, *own in zip(bodies, *poses, strict=True)])
+    points = pose_coordinates(np.array([body.moments for body in bodies])[:, None], poses)
     points = ((points - points.mean(1, keepdims=True)) / rmsds[:, None, None]).astype(np.float32)
+    return _take(poses, workers.call(_distinct_first, points)[:, :count])
+
+
+def _distinct_first(points: np.ndarray) -> np.ndarray:
+    """For each list of points (lists, points, 12), an order in which the first are a unit apart."""
     half_squares = (points**2).sum(2, keepdims=True) / 2
     is_near = points @ points.mT - half_squares > half_squares.mT - 0.5  # |a − b|² < 1
-    return _take(poses, np.argsort(~unsuppressed(is_near), kind="stable")[:, :count])
+    return np.argsort(~unsuppressed(is_near), kind="stable")
 
 
 def _take(poses: Poses, indices: np.ndarray) -> Poses:

@@ -39,6 +39,7 @@ from jaxfit.jobs.search import (
     run_search,
     search_problem,
 )
+from jaxfit.keeping import kept_property
 from jaxfit.maps.grids import values_at
 from jaxfit.maps.support import Support, measure_support
 from jaxfit.maps.target import Target
@@ -94,7 +95,7 @@ class Fit:
 
     @property
     def is_settled(self) -> bool:
-        return self.stands_out and self.was_foreseen()
+        return self.stands_out and self.was_foreseen
 
     @property
     def is_clear(self) -> bool:
@@ -111,6 +112,7 @@ class Fit:
         poses, z_scores = self.poses.take(index), self.evidence.z_scores[index]
         return make_solutions(whole, self.search.body, poses, z_scores, verdicts, self.support.take(index))
 
+    @kept_property
     def was_foreseen(self) -> bool:
         """Whether the search itself rated the best fit well. If that was luck, copies may be missing."""
         body = self.search.body

@@ -80,10 +80,10 @@ class Hinges:
         """Of two versions of each placement, which differ in their hinges, the one that then fits best."""
         pairs = list(zip(placements, others, strict=True))
         differing = [(a.anchors_xyz != b.anchors_xyz).any(1).sum() > SAME_HINGE for a, b in pairs]
-        settled = self.job.settle(placements)
         if not any(differing):
-            return settled
-        versions = self.job.settle([replace(other, is_seen=placement.is_seen) for placement, other in pairs])
+            return self.job.settle(placements)
+        others = [replace(other, is_seen=placement.is_seen) for placement, other in pairs]
+        settled, versions = side_by_side(self.job.settle, [placements, others])
 
         def fit(placement: Placement) -> float:
             seen = np.flatnonzero(placement.is_seen & placement.molecule.is_core)

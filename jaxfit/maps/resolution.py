@@ -98,7 +98,7 @@ def compare_shells(a_zyx: np.ndarray, b_zyx: np.ndarray, voxel_size: float) -> S
     def of_planes(planes: slice) -> ShellSums:
         return shell_sums(a[planes].astype(complex), b[planes].astype(complex), shape, planes)
 
-    counts, *sums = np.sum(cores.for_slabs(of_planes, len(a), 4 * a[0].size), axis=0)
+    counts, *sums = np.sum(cores.for_slabs(of_planes, len(a), a[0].size), axis=0)
     middles = np.arange(len(counts)) / (min(shape) * voxel_size)
     return Shells(middles, counts, *(one * math.prod(shape) / counts for one in sums))
 

@@ -125,8 +125,13 @@ class Body:
 
     def pose_coordinates(self, poses: Poses) -> np.ndarray:
         """Twelve numbers a pose, between which Euclidean distance is the mass-weighted RMSD."""
-        spread = (poses.rotations * np.sqrt(self.moments)).reshape(-1, 9)
-        return np.concatenate([spread, poses.centres_xyz], axis=1)
+        return pose_coordinates(self.moments, poses)
+
+
+def pose_coordinates(moments: np.ndarray, poses: Poses) -> np.ndarray:
+    """`Body.pose_coordinates` for any leading axes, with which the moments (..., 3) broadcast."""
+    spread = (poses.rotations * np.sqrt(moments)[..., None, :]).reshape(*poses.rotations.shape[:-2], 9)
+    return np.concatenate([spread, poses.centres_xyz], axis=-1)
 
 
 def make_body(positions_xyz: np.ndarray, masses: np.ndarray) -> Body:

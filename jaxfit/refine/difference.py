@@ -58,6 +58,7 @@ class Difference:
     comparison: Comparison
     points_xyz: np.ndarray
     masses: np.ndarray
+    coarsest: float = np.inf  # Å; longer waves are left out of R
 
     @property
     def resolution(self) -> float:
@@ -93,11 +94,15 @@ class Difference:
         kernel = self.comparison.overlaps(tabulated, filters)
         return np.interp(distances, tabulated, kernel - kernel[-1])
 
-    def agreement(self, points_xyz: np.ndarray, groups: np.ndarray) -> Agreement:
-        """Of points of the model itself, in groups that are numbered from 0."""
+    def agreement(self, points_xyz: np.ndarray, groups: np.ndarray, *, is_scaled: bool = True) -> Agreement:
+        """Of points of the model itself, in groups that are numbered from 0.
+
+        The correlations of small groups do not need the local scale, which takes long to measure.
+        """
         probes_xyz = self._probes(points_xyz)
         observed, modelled = (_values(density, probes_xyz) for density in (self.observed, self.modelled))
-        return _agreement(observed, modelled * self.scales_at(points_xyz), np.ones(len(groups)), groups)
+        scales = self.scales_at(points_xyz) if is_scaled else 1
+        return _agreement(observed, modelled * scales, np.ones(len(groups)), groups)
 
     def agreement_of_new(
         self,
@@ -123,8 +128,11 @@ class Difference:
     def _residual(self, points_xyz: np.ndarray, masses: np.ndarray) -> DensityMap:
         size = round_up(max(len(self.masses), len(masses)), per_octave=1)
         padded = (pad_to(array.astype(np.float32), size) for array in (points_xyz, masses))
+        least_cycles = self.comparison.band.density.voxel_size / self.coarsest
         with jax.enable_x64(False):
-            values_zyx = devices.jitted(_residual)(self.comparison.weighted, *padded)
+            values_zyx = devices.jitted(_residual)(
+                self.comparison.weighted, *padded, np.float32(least_cycles)
+            )
         return replace(self.comparison.band.density, values_zyx=same_on_all_hosts(values_zyx))
 
     @cached_property
@@ -147,9 +155,10 @@ def _softening(cycles: Table) -> Table:
     return np.e ** (-SOFTENING / 2 * (VOXELS_PER_RESOLUTION * cycles) ** 2)
 
 
-def _residual(weighted: WeightedMap, points_xyz: Array, masses: Array) -> Array:
+def _residual(weighted: WeightedMap, points_xyz: Array, masses: Array, least_cycles: Array) -> Array:
     planes, rows, half = weighted.gains.shape
-    factors = _softening(frequencies(jnp, (planes, rows, 2 * (half - 1))))
+    cycles = frequencies(jnp, (planes, rows, 2 * (half - 1)))
+    factors = _softening(cycles) * (cycles >= least_cycles)
     softened = weighted._replace(observed=factors * weighted.observed, gains=factors * weighted.gains)
     return -softened.misfit_and_slopes(points_xyz.T, masses[None])[1][0]
 

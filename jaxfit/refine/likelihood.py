@@ -137,7 +137,7 @@ class Band:
         grid = grid_around(positions_xyz, resolution / 3, resolution)
         smooth = point_density(positions_xyz, masses, resolution, like=grid)
         outline = np.clip(smooth.values_zyx / (MASK_LEVEL * typical_density(smooth.values_zyx)), 0, 1)
-        return regrid(replace(smooth, values_zyx=outline), self.density).astype(np.float32)
+        return regrid(replace(smooth, values_zyx=outline), self.density).astype(np.float32, copy=False)
 
 
 def band_round(target: Target, points_xyz: np.ndarray) -> Band:
@@ -241,7 +241,7 @@ def compare(
     """Measure gain and noise under a mask, by default round the model. Shells beyond `blurred_to` Å go."""
     density, size = band.density, round_up(len(positions_xyz), per_octave=1)
     masses = np.atleast_2d(masses).astype(np.float32)
-    mask_zyx = band.mask_round(positions_xyz, masses[0]) if mask_zyx is None else mask_zyx
+    mask_zyx = jax.device_put(band.mask_round(positions_xyz, masses[0])) if mask_zyx is None else mask_zyx
     counted = (np.arange(SHELLS) + 0.5) * blurred_to <= SHELLS * band.resolution
     counted[0] = False  # the level of the solvent, and the outline of whatever is not modelled
     counted[HELD_OUT] &= not hold_out

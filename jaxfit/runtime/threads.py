@@ -28,7 +28,7 @@ LATE_IMPORTS = (
     *("encodings.idna", "urllib.request"),  # for downloads
     "jax.experimental.multihost_utils",  # by JAX, in the first `device_put` to several devices
 )
-GPU_TASKS = 6  # more only wait for the interpreter's lock
+GPU_TASKS = 8  # more only wait for the interpreter's lock
 
 importing = threading.RLock()
 _task = threading.local()

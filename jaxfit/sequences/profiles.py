@@ -41,7 +41,6 @@ from jaxfit.models.model import AtomicModel
 from jaxfit.models.molecule import LONGEST_BOND
 from jaxfit.models.selection import Residues
 from jaxfit.ops.arrays import pad_to, round_up
-from jaxfit.ops.spectra import frequencies
 from jaxfit.ops.spreading import cell_corners
 from jaxfit.ops.vectors import length
 from jaxfit.refine.atoms import scattering
@@ -224,13 +223,9 @@ def _placed(frames_xyz: Table, offsets: Table) -> Float[Table, "3 residues*point
 
 def _detail_correlations(difference: Difference, main_xyz: np.ndarray) -> np.ndarray:
     """Of each residue's main chain. An overstated resolution or a blurred region lowers them too."""
-    comparison, coarsest = difference.comparison, max(DETAIL, LEAST_DETAIL * difference.resolution)
-    density, (observed, gains, *grid) = comparison.band.density, jax.device_get(comparison.weighted)
-    is_detail = frequencies(np, density.values_zyx.shape) > density.voxel_size / coarsest
-    weighted = WeightedMap(observed * is_detail, gains * is_detail, *grid)
-    detail = replace(difference, comparison=comparison._replace(weighted=weighted))
+    detail = replace(difference, coarsest=max(DETAIL, LEAST_DETAIL * difference.resolution))
     residues = np.repeat(np.arange(len(main_xyz)), main_xyz.shape[1])
-    return detail.agreement(main_xyz.reshape(-1, 3), residues).correlations
+    return detail.agreement(main_xyz.reshape(-1, 3), residues, is_scaled=False).correlations
 
 
 def _odds(

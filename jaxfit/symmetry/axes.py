@@ -7,6 +7,7 @@ import numpy as np
 from scipy import fft
 from scipy.spatial.transform import Rotation
 
+from jaxfit.ops.arrays import round_up
 from jaxfit.runtime import threads
 from jaxfit.symmetry.operators import (
     GOLDEN_ANGLE_RAD,
@@ -100,9 +101,8 @@ def order_scores(detail: Detail, points_xyz: np.ndarray, frame: Frame) -> dict[i
     power = (abs(fft.rfft(detail.read_rings(frame, radii, heights, count).values)[:, 1:]) ** 2).sum(0)
     power /= max(power.sum(), 1e-30)
     orders = np.arange(2, min(HIGHEST_ORDER, len(power)) + 1)
-    return dict(
-        zip(orders.tolist(), (_cosines(len(power))[: len(orders)] @ power).min(1).tolist(), strict=True)
-    )
+    cosines = _cosines(round_up(len(power), per_octave=1))[: len(orders), : orders[-1] // 2, : len(power)]
+    return dict(zip(orders.tolist(), (cosines @ power).min(1).tolist(), strict=True))
 
 
 @lru_cache(maxsize=16)

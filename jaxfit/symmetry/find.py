@@ -144,18 +144,19 @@ class PointGroupSearch:
             kept = axes.distinct([axis.frame for axis in found], len(found))
             least = found[0].correlation - (1 - HOPELESS) * abs(found[0].correlation)
             found = [a for a in found if a.correlation >= least and any(a.frame is frame for frame in kept)]
+        found = [axis._replace(orders=self._orders(axis.frame, self.quiet, order)) for axis in found]
         return found if order else sorted(found, key=lambda axis: -axis.orders[0])
 
     def _follow(self, axis: FoundAxis, level: int, order: int | None) -> FoundAxis:
         """The axis refined at one level. Its order is read anew, since a high one shows only in detail."""
-        detail = self.particle.detail(level)
+        turns = _tested(point_group(f"C{self._orders(axis.frame, level, order)[0]}"), 3)
+        frame, correlation = refine_rotations(self.particle.detail(level), self.points_xyz, axis.frame, turns)
+        return axis._replace(frame=frame, correlation=correlation)
 
-        def orders_about(frame: Frame) -> list[int]:
-            return [order] if order else axes.likely_orders(axes.order_scores(detail, self.points_xyz, frame))
-
-        turns = _tested(point_group(f"C{orders_about(axis.frame)[0]}"), 3)
-        frame, correlation = refine_rotations(detail, self.points_xyz, axis.frame, turns)
-        return FoundAxis(frame, orders_about(frame), axis.first_level, correlation)
+    def _orders(self, frame: Frame, level: int, stated: int | None) -> list[int]:
+        if stated:
+            return [stated]
+        return axes.likely_orders(axes.order_scores(self.particle.detail(level), self.points_xyz, frame))
 
     def _place(self, name: str, axis: FoundAxis, order: int) -> PlacedGroup:
         """The group with one of its axes of that order on the axis found."""

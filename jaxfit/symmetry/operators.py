@@ -43,10 +43,10 @@ class Frame(NamedTuple):
         return (points_xyz - self.centre_xyz) @ self.rotation
 
     def heights(self, points_xyz: np.ndarray) -> np.ndarray:
-        return (points_xyz - self.centre_xyz) @ self.axis_xyz
+        return points_xyz @ self.axis_xyz - self.centre_xyz @ self.axis_xyz
 
     def radii(self, points_xyz: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(self.to_own(points_xyz)[:, :2], axis=1)
+        return np.hypot(*(self.rotation.T[:2] @ points_xyz.T - (self.centre_xyz @ self.rotation)[:2, None]))
 
     def place(self, own_rotations: np.ndarray, rises: np.ndarray | float = 0.0) -> Operators:
         """Rotations (n, 3, 3) about the frame's centre, each followed by a shift along its axis."""

@@ -55,7 +55,7 @@ def test_a_copy_that_the_searches_missed_is_found_by_the_density_of_another(monk
 
     monkeypatch.setattr(fit, "refine_candidates", without_the_second_site)
     assert errors_of_confident_fits()[1] > 10
-    monkeypatch.setattr(fit.Fit, "was_foreseen", lambda _: False)
+    monkeypatch.setattr(fit.Fit, "was_foreseen", False)
     assert max(errors_of_confident_fits()) < 1
 
 

@@ -55,7 +55,7 @@ def scaled_model_map(region: Region, spectrum: np.ndarray, shells: Shells) -> De
     at = np.concatenate([knots, shells.frequencies[high]])
     known = np.concatenate([0 * knots[1:], np.interp(knots[-1:], shells.frequencies, gains), gains[high]])
     known[: len(knots) - 1] = _low_gains(region, spectrum, at, known)
-    scaled = spectrum * np.interp(region.frequencies, at, known).astype(np.float32)
+    region.add_filtered(scaled := np.zeros_like(spectrum), spectrum, at, known)
     values = fft.irfftn(scaled, region.seen_zyx.shape)
     molecule = region.molecule
     return replace(molecule, values_zyx=cut_box(values, -region.first_zyx, molecule.values_zyx.shape))

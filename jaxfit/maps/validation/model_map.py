@@ -4,7 +4,7 @@ Only boxes round the molecule and the model are read, so that the cost does not 
 The model's map is its electrostatic potential, held as the Fourier terms of the box round it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
@@ -26,10 +26,10 @@ VOXELS_PER_RESOLUTION = 4  # of a coarsened map; it still holds twice the freque
 MASK_MARGIN = 4.5  # resolutions round the model, in which the soft mask of the FSC fades
 ATOM_MARGIN = 3.0  # Å that an atom's own density reaches, on top of one resolution length
 FINEST_SHELL = 1.6  # times the frequency of the stated resolution, so that the FSC is seen to fall
+GAIN_STEPS = 2**14  # of a table, whose nearest entry is then as good as an interpolation, and far quicker
 
 SAMPLES_PER_PERIOD = 2.5  # of the highest frequency; the splines' aliases are then 1 % at the resolution
 CURVE_POINTS = 64  # frequencies at which an atom's scattering is tabulated; it is a sum of wide Gaussians
-CURVE_STEPS = 2**14  # of a table from which the nearest entry is then as good as any interpolation
 CURVE_ERROR = 1e-3  # of the atoms' scattering, as a root mean square, that the shared curves may miss
 
 
@@ -62,6 +62,17 @@ class Region:
             return (frequencies(np, shape, planes) / self.local.voxel_size).astype(np.float32)
 
         return np.concatenate(cores.for_slabs(of_planes, shape[0], shape[1] * shape[2]))
+
+    def add_filtered(self, total: np.ndarray, terms: np.ndarray, at: np.ndarray, gains: np.ndarray) -> None:
+        """Add the terms, up to the highest frequency, times gains that are interpolated between some."""
+        tabulated = np.linspace(0, self.highest_frequency, GAIN_STEPS + 1)
+        table = np.append(np.interp(tabulated, at, gains), 0).astype(np.float32)
+
+        def add(planes: slice) -> None:
+            steps = (self.frequencies[planes] / np.float32(tabulated[1]) + 0.5).astype(np.intp)
+            total[planes] += table.take(steps, mode="clip") * terms[planes]
+
+        cores.for_slabs(add, len(terms), terms[0].size)
 
 
 def distances_outside(density: DensityMap, positions_xyz: np.ndarray) -> np.ndarray:
@@ -112,40 +123,32 @@ def model_spectrum(atoms: Scatterers, region: Region) -> np.ndarray:
     """
     shape = region.local.values_zyx.shape
     total = np.zeros(region.frequencies.shape, np.complex64)
-    if not len(atoms.masses):
+    if not atoms.occupancies.any():
         return total
     step = 1 / (SAMPLES_PER_PERIOD * region.highest_frequency)
     drawn_zyx = np.array([fft_size(int(np.ceil(side / step))) for side in region.sides_zyx])
     index_zyx = (region.local.to_index_zyx(atoms.positions_xyz) * drawn_zyx / shape).T
     at = np.linspace(0, region.highest_frequency, CURVE_POINTS)
     spreading = _cubic_splines(index_zyx, drawn_zyx)
-
-    steps = (region.frequencies * np.float32(CURVE_STEPS / at[-1]) + 0.5).astype(np.int32)
-    steps[region.frequencies > at[-1]] = CURVE_STEPS + 1
-
-    def add(drawn: np.ndarray, curve: np.ndarray) -> None:
-        terms = resized_spectrum(fft.rfftn(drawn.reshape(drawn_zyx)), drawn_zyx.tolist(), shape)
-        gains = np.append(np.interp(np.linspace(0, at[-1], CURVE_STEPS + 1), at, curve), 0).astype(np.float32)
-
-        def add_planes(planes: slice) -> None:
-            total[planes] += gains.take(steps[planes]) * terms[planes]
-
-        cores.for_slabs(add_planes, len(terms), terms[0].size)
-
-    # Each is drawn while the last is transformed.
-    ahead: list[tuple[Callable[[], np.ndarray], np.ndarray]] = []
-    for shares, curve in _shared_curves(atoms, at):
-        ahead.append((cores.begin(partial(spreading.dot, shares)), curve))
-        if len(ahead) > 1:
-            add(ahead[0][0](), ahead.pop(0)[1])
-    for drawn, curve in ahead:
-        add(drawn(), curve)
+    shares, curves = zip(*_shared_curves(atoms, at), strict=True)
+    ahead = cores.begin(partial(spreading.dot, shares[0]))
+    for following, curve in enumerate(curves, 1):
+        drawn = ahead().reshape(drawn_zyx)
+        if following < len(curves):  # the next is drawn while this one is transformed
+            ahead = cores.begin(partial(spreading.dot, shares[following]))
+        region.add_filtered(total, resized_spectrum(fft.rfftn(drawn), drawn_zyx.tolist(), shape), at, curve)
     z, y, x = (
         np.sinc(fft.fftfreq(new) * new / old).astype(np.float32) ** 4
         for new, old in zip(shape, drawn_zyx, strict=True)
     )
     voxel_volume = np.prod(region.sides_zyx / drawn_zyx, dtype=np.float32)
-    return total / np.maximum(z[:, None, None] * y[:, None] * x[: shape[2] // 2 + 1], 1e-3) / voxel_volume
+
+    def sharpen(planes: slice) -> None:
+        blurs = np.maximum(z[planes, None, None] * y[:, None] * x[: shape[2] // 2 + 1], 1e-3)
+        total[planes] *= 1 / (voxel_volume * blurs)
+
+    cores.for_slabs(sharpen, len(total), total[0].size)
+    return total
 
 
 def _shared_curves(atoms: Scatterers, frequencies: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

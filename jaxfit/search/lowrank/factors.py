@@ -36,7 +36,7 @@ from jaxfit import cores
 from jaxfit.ops.arrays import EitherArray, pad_to, round_up
 from jaxfit.ops.sampling import take
 from jaxfit.ops.so3 import euler_angles
-from jaxfit.runtime import devices
+from jaxfit.runtime import devices, workers
 from jaxfit.search.lowrank import harmonics, products
 from jaxfit.search.lowrank.basis import MAX_DEGREE, Bases, Basis, shell_radii
 from jaxfit.search.lowrank.products import FEW_ROTATIONS, Coefficients, Features, clusters_of
@@ -342,7 +342,7 @@ def octant_tables(
     angular = np.zeros(((max_degree + 1) ** 2, point_count), np.float32)
 
     def fill(part: slice) -> None:
-        angular[:, part] = harmonics.harmonics(points_xyz[part], max_degree)
+        angular[:, part] = workers.call(harmonics.harmonics, points_xyz[part], max_degree)
 
     cores.for_slabs(fill, len(points_xyz), len(angular))
     angular[1:, 0] = 0  # the first point is the centre, which has no direction
