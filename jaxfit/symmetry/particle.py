@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from scipy import ndimage
 
-from jaxfit import ops
+from jaxfit import cores, ops
 from jaxfit.keeping import made_once
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import bounding_box
@@ -21,7 +21,7 @@ from jaxfit.ops.arrays import AnyArray, namespace_of, pad_to
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION
 from jaxfit.ops.so3 import apply_matrix
-from jaxfit.runtime import devices, threads
+from jaxfit.runtime import devices, threads, workers
 from jaxfit.symmetry.operators import Frame, turns_about_z
 
 POINTS = 2**14  # in the molecule, and round it
@@ -158,7 +158,7 @@ class Particle:
 
         last_zyx = np.subtract(target.density.values_zyx.shape, 1)
         self.box_xyz = target.density.to_xyz(np.stack([0 * last_zyx, last_zyx]))
-        to_face = abs(self.inside_xyz[:, None] - self.box_xyz).min((1, 2))
+        to_face = abs(self.inside_xyz.T.copy() - self.box_xyz[..., None]).min((0, 1))
         self.cut_xyz = self.inside_xyz[to_face < envelope.voxel_size]
 
         margin = SOLVENT_MARGIN + 2 * target.resolution
@@ -166,11 +166,9 @@ class Particle:
         self._crop_zyx = np.clip(np.rint(target.density.to_index_zyx(corners_xyz)), 0, last_zyx).astype(int)
         low_xyz, high_xyz = target.density.to_xyz(self._crop_zyx)
         self._around_xyz = rng.uniform(low_xyz, high_xyz, (POINTS, 3))
-        self._to_molecule = ndimage.map_coordinates(
-            ndimage.distance_transform_edt(~inside, envelope.voxel_size),
-            envelope.to_index_zyx(self._around_xyz).T,
-            order=1,
-            mode="nearest",
+        around_zyx = envelope.to_index_zyx(self._around_xyz)
+        self._to_molecule = cores.begin(
+            partial(workers.call, _distances_to, inside, envelope.voxel_size, around_zyx)
         )
         self._blurred: dict[int, DensityMap] = {}
         self._details: dict[int, Detail] = {}
@@ -234,13 +232,19 @@ class Particle:
         The median keeps weak density outside the envelope from passing for noise. A box that is too
         tight to show solvent counts as free of noise, which can hide a symmetry but cannot invent one.
         """
-        clear = detail.covers(self._around_xyz) & (self._to_molecule > CLEAR * detail.resolution)
+        clear = detail.covers(self._around_xyz) & (self._to_molecule() > CLEAR * detail.resolution)
         if clear.sum() < SOLVENT_POINTS[0]:
             return 0.0
-        distances, points_xyz = self._to_molecule[clear], self._around_xyz[clear]
+        distances, points_xyz = self._to_molecule()[clear], self._around_xyz[clear]
         beyond = np.flatnonzero(distances >= min(detail.resolution, np.median(distances)))
         shell = beyond[np.argsort(distances[beyond])[: SOLVENT_POINTS[1]]]
         return float(np.median(detail.read(points_xyz[shell]) ** 2)) / MEDIAN_SQUARE
+
+
+def _distances_to(inside_zyx: np.ndarray, voxel_size: float, index_zyx: np.ndarray) -> np.ndarray:
+    """In Å, from fractional indices (n, 3) to the nearest voxel that is inside."""
+    distances = ndimage.distance_transform_edt(~inside_zyx, voxel_size)
+    return ndimage.map_coordinates(distances, index_zyx.T, order=1, mode="nearest")
 
 
 def descent(coarsest: int, finest: int) -> list[int]:

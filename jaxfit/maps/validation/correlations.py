@@ -3,6 +3,7 @@
 CC-mask is that of Afonine et al. (2018), and the Q-score that of Pintilie et al. (2020) as MapQ measures it.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -126,9 +127,8 @@ def residue_ccs(atoms: Scatterers, region: Region, model_zyx: np.ndarray, count:
         values[::stride, ::stride, ::stride] for values in (local.values_zyx, model_zyx, region.seen_zyx)
     )
     index_zyx = local.to_index_zyx(atoms.positions_xyz) / stride
-    atom, voxel = _voxels_near(index_zyx, radius / (stride * local.voxel_size), seen.shape)
-    pairs = np.sort(atoms.residues[atom] * seen.size + voxel)
-    residue, voxel = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], seen.size)
+    radius_voxels = radius / (stride * local.voxel_size)
+    residue, voxel = workers.call(_voxels_near, index_zyx, atoms.residues, radius_voxels, seen.shape)
     counted = seen.ravel()[voxel] > 0.5
     residue, voxel = residue[counted], voxel[counted]
     samples = np.bincount(residue, minlength=count)
@@ -143,9 +143,9 @@ def residue_ccs(atoms: Scatterers, region: Region, model_zyx: np.ndarray, count:
 
 
 def _voxels_near(
-    index_zyx: np.ndarray, radius_voxels: float, shape_zyx: tuple[int, ...]
+    index_zyx: np.ndarray, groups: np.ndarray, radius_voxels: float, shape_zyx: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair of a point and a voxel within the radius, as the point's index and the voxel's flat one."""
+    """Each pair of a group of points and a voxel within the radius of one, by the voxel's flat index."""
     nearest = np.rint(index_zyx).astype(int)
     fractions = (index_zyx - nearest).astype(np.float32)
     slack = radius_voxels**2 - (fractions**2).sum(1)
@@ -156,7 +156,9 @@ def _voxels_near(
             near = np.flatnonzero(offset @ offset - 2 * (fractions @ offset.astype(np.float32)) <= slack)
             points.append(near)
             voxels.append(np.ravel_multi_index(tuple((nearest[near] + offset).T), shape_zyx, mode="clip"))
-    return np.concatenate(points), np.concatenate(voxels)
+    size = math.prod(shape_zyx)
+    pairs = np.sort(groups[np.concatenate(points)] * size + np.concatenate(voxels))
+    return np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], size)
 
 
 class Crossing(NamedTuple):
@@ -196,9 +198,13 @@ def soft_mask(region: Region, positions_xyz: np.ndarray) -> np.ndarray:
     step = max(region.local.voxel_size, width / 3)
     grid = DensityMap(np.ones((region.sides_zyx / step).astype(int) + 2, bool), step, region.local.origin_xyz)
     grid.values_zyx[tuple(np.rint(grid.to_index_zyx(positions_xyz)).astype(int).T)] = False
-    near = ndimage.distance_transform_edt(grid.values_zyx, step) <= ATOM_RADIUS + width
-    soft = ndimage.gaussian_filter(near.astype(np.float32), width / step, mode="nearest")
+    soft = workers.call(_widened, grid.values_zyx, (ATOM_RADIUS + width) / step, width / step)
     return regrid(DensityMap(soft, step, grid.origin_xyz), region.local) * region.seen_zyx
+
+
+def _widened(is_empty_zyx: np.ndarray, by_voxels: float, sigma_voxels: float) -> np.ndarray:
+    near = ndimage.distance_transform_edt(is_empty_zyx) <= by_voxels
+    return ndimage.gaussian_filter(near.astype(np.float32), sigma_voxels, mode="nearest")
 
 
 def q_scores(density: DensityMap, positions_xyz: np.ndarray) -> np.ndarray:
