@@ -1,5 +1,6 @@
 """A template to be matched in a map, as the built-in engines take it; and what every engine returns."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
@@ -16,7 +17,7 @@ from jaxfit.maps.filtering import FilteredMap, Source
 from jaxfit.maps.filters import apply_filter
 from jaxfit.maps.grids import bounding_box, cut_box
 from jaxfit.maps.template import Template
-from jaxfit.ops.arrays import fft_size, pad_to, round_up
+from jaxfit.ops.arrays import fft_size, round_up, shareable_zeros
 from jaxfit.ops.correlation import checked_operands, in_turn, map_spectra, score_everywhere, sums_by_fft
 from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.scores import Score
@@ -185,9 +186,12 @@ class Problem:
 
         def flatten() -> list[np.ndarray]:
             maps = self.filtered.thinned if thinned else [self.filtered.density.values_zyx]
-            flats = [np.pad(values, self._border).ravel() for values in maps]
-            size = round_up(max(flats[0].size, 2**21), per_octave=1 if flats[0].size < 2**23 else 2)
-            return [pad_to(flat, size) for flat in flats]
+            used = math.prod(self._flat_shape)
+            size = round_up(max(used, 2**21), per_octave=1 if used < 2**23 else 2)
+            flats = [shareable_zeros(size, values.dtype) for values in maps]
+            for flat, values in zip(flats, maps, strict=True):
+                flat[:used].reshape(self._flat_shape)[(slice(self._border, -self._border),) * 3] = values
+            return flats
 
         return devices.resident(self.filtered, ("flat", thinned, self._border), flatten)
 

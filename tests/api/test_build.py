@@ -29,6 +29,7 @@ from scipy.spatial.transform import Rotation
 
 import jaxfit
 from jaxfit.cli import main
+from jaxfit.runtime import workers
 from jaxfit.search import engines
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::jaxfit.InputWarning")]
@@ -329,6 +330,37 @@ def test_tasks_side_by_side_build_what_they_build_in_turn(monkeypatch):
         positions.append([copy.model.positions_xyz for copy in result.copies])
     np.testing.assert_array_equal(*positions)
     assert abs(positions[0][1] - halves[1]["xyz"]).mean() < RIGHT
+
+
+@pytest.mark.slow
+def test_workers_change_no_file_of_a_build(start_workers, monkeypatch, tmp_path):
+    models, handed, replies = (
+        [model(elsewhere(half)) for half in np.array_split(single(), 2)],
+        [],
+        workers._replies,
+    )
+    jaxfit.write_result(jaxfit.build(density(single()), models, RESOLUTION), tmp_path / "here")
+    start_workers()
+    monkeypatch.setattr("jaxfit.runtime.threads.has_tasks", lambda: True)
+    monkeypatch.setattr(workers, "_replies", lambda *words: handed.append(found := replies(*words)) or found)
+    jaxfit.write_result(jaxfit.build(density(single()), models, RESOLUTION), tmp_path / "there")
+    assert len(handed) > 20 and all(map(len, handed))  # none had to be run here after all
+    for name in (
+        "model.cif",
+        "start.cif",
+        "domains.csv",
+        "residues.csv",
+        "validation.json",
+        "difference.mrc",
+    ):
+        here, there = ((tmp_path / folder / name).read_bytes() for folder in ("here", "there"))
+        assert here[1024:] == there[1024:] if name.endswith("mrc") else here == there, name
+
+
+def test_refined_b_factors_are_never_taken_for_plddt(monkeypatch):
+    monkeypatch.setattr("jaxfit.maps.validation.scatterers._is_like_plddt", lambda *_: True)
+    validation = jaxfit.build(density(single()), [model(single())], RESOLUTION, in_place=True).validation
+    assert np.isnan(validation.fitted_b_factor) and "pLDDT" not in " ".join(validation.notes)
 
 
 def test_symmetry_is_not_looked_for_if_each_model_is_wanted_once(monkeypatch):

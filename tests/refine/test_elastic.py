@@ -5,10 +5,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.spatial.transform import Rotation
 
 import jaxfit
 from jaxfit import refine
 from jaxfit.ops import spreading
+from jaxfit.refine.elastic import Frames
 from jaxfit.refine.likelihood import WeightedMap
 
 SHAPE_ZYX = (8, 10, 12)
@@ -117,3 +119,12 @@ def test_what_cannot_be_bent_gets_one_line(arguments, cause):
         refine.prepare_bending(
             density(bendable.chain(20)) if callable(density) else density, models, resolution
         )
+
+
+def test_frames_hold_any_rotation_and_half_turns_too():
+    rotations = np.concatenate(
+        [Rotation.random(200, rng=0).as_matrix(), Rotation.create_group("O").as_matrix()]
+    )
+    frames = Frames.of(rotations, np.zeros((len(rotations), 3)))
+    np.testing.assert_allclose(np.linalg.norm(frames.quaternions, axis=0), 1)
+    np.testing.assert_allclose(frames.matrices(slice(None)), rotations, atol=1e-12)

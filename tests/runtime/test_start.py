@@ -10,7 +10,7 @@ import pytest
 from jaxfit.io.maps import write_map
 from jaxfit.models.model import write_model
 
-# Runs a command with the threads that a GPU would get, and prints what could have raced.
+# Runs a command with the threads and workers that a GPU's host would get, and prints what could have raced.
 WATCHING = """
 import os, sys, threading
 races = []
@@ -31,6 +31,7 @@ def watch(event, arguments):
 
 sys.addaudithook(watch)
 from jaxfit.cli import main, options
+options.workers.free_cores = lambda: 3
 start = options.start_runtime
 
 def start_with_threads(args):
