@@ -189,7 +189,7 @@ def build(
                 voxel_size=built.diagnosis.voxel_size,
                 dictionary=dictionary,
                 proteins=proteins,
-                may_hold_plddt=False,
+                refined=len(written) - (neighbour is not None),
             )
         copies = judged_copies(copies, validation, first=int(neighbour is not None))
         log.hold(sequence_warnings(validation.sequences, proteins))

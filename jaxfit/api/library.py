@@ -34,6 +34,7 @@ from jaxfit.runtime.threads import in_order, side_by_side
 MOST_READERS = 8  # threads; they wait for the disk and unpack side by side, but share Python's lock
 FILES_PER_CALL, CALLS_AHEAD = 2, 6  # of each worker, so that it has work while a batch is on the devices
 KEPT_POINTS = 2**22  # of bodies that stay in memory, at 40 bytes each: a few thousand bodies
+OWN_DESCRIPTORS = ("/dev/stdin", "/dev/fd/", "/proc/")  # which are other files in another process
 MOST_REMARKS = 10  # a library of predictions would give the same advice a thousand times
 
 Prepared = TypeVar("Prepared")
@@ -41,7 +42,11 @@ Prepared = TypeVar("Prepared")
 
 def are_files(inputs: Sequence[Input], files: Files) -> bool:
     """Whether workers can read them all. A model in memory or an accession is left to this process."""
-    return all(one.path and (files.is_packed(one.path) or os.path.lexists(one.path)) for one in inputs)
+
+    def is_file(path: Path) -> bool:
+        return files.is_packed(path) or (os.path.lexists(path) and not str(path).startswith(OWN_DESCRIPTORS))
+
+    return all(one.path and is_file(one.path) for one in inputs)
 
 
 @dataclass(eq=False)

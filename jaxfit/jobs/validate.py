@@ -53,7 +53,7 @@ def validate_models(
     merged: bool = True,
     dictionary: Dictionary | None = None,
     proteins: Proteins | None = None,
-    may_hold_plddt: bool = True,
+    refined: int = 0,
 ) -> Validation:
     """Measure several models together, where they lie.
 
@@ -64,7 +64,7 @@ def validate_models(
         merged: Whether chains have the ids that `write_assembly` gives them, or else their own.
         dictionary: The ideal geometry of ligands. By default, that of the library that CLIBD_MON names.
         proteins: Sequences to rank for each chain.
-        may_hold_plddt: Whether a B column may. Refined B factors can look like pLDDT by chance.
+        refined: How many of the last models have refined B factors, even if those look like pLDDT.
     """
     # Imported here, so that commands that validate nothing do not load most of SciPy.
     from scipy import fft
@@ -74,7 +74,7 @@ def validate_models(
 
     density = target.density
     residues = scatterers.label_residues(models, merged=merged)
-    everything, notes = scatterers.gather_scatterers(models, residues, may_hold_plddt=may_hold_plddt)
+    everything, notes = scatterers.gather_scatterers(models, residues, refined=refined)
     outside = model_map.distances_outside(density, everything.positions_xyz)
     atoms = everything.take(outside < target.resolution)  # those whose density reaches into the box
     if not atoms.masses.any():

@@ -13,7 +13,7 @@ from scipy.spatial import KDTree
 from jaxfit.errors import InputError
 from jaxfit.io.elements import is_monomer
 from jaxfit.io.predictors import Origin
-from jaxfit.keeping import kept
+from jaxfit.keeping import kept, kept_property
 from jaxfit.models.atoms import AtomTable, atom_table
 from jaxfit.models.body import centres_of, residue_labels
 from jaxfit.models.covalent import CovalentLinks, covalent_links
@@ -166,7 +166,7 @@ class Molecule:
         core = np.flatnonzero(self.is_core)
         return np.split(core, np.flatnonzero(np.diff(self.chain_index[core])) + 1)
 
-    @cached_property
+    @kept_property
     def tree(self) -> Domain:
         """All of the core: first by chain and then by domain, or else by the user's domains."""
         if self.is_rigid:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 
 import gemmi
@@ -16,6 +15,7 @@ from jaxfit.chemistry.restraints import bond_graph
 from jaxfit.chemistry.topology import Backbones, Topology, topology_of
 from jaxfit.chemistry.torsions import RAMA_CLASSES
 from jaxfit.io.records import keep_residues
+from jaxfit.keeping import kept_property
 from jaxfit.models.atoms import AtomTable, atom_table
 from jaxfit.models.body import residue_labels
 from jaxfit.models.bridges import Bridge, Span, linked_atoms, spans_of
@@ -59,11 +59,11 @@ class Draft:
         sources = np.append(self.sources, ABSENT)[old]
         return self if len(old) == len(self.sources) else replace(self, model=model, sources=sources)
 
-    @cached_property
+    @kept_property
     def atoms(self) -> AtomTable:
         return atom_table(self.model.structure)
 
-    @cached_property
+    @kept_property
     def carriers(self) -> np.ndarray:
         """Each atom's residue in the molecule. A new atom has that of the last old one before it.
 
@@ -75,22 +75,22 @@ class Draft:
         nearest = np.where(chains[before] == chains, before, after)
         return self.placement.molecule.atoms.residue_index[self.sources[nearest]]
 
-    @cached_property
+    @kept_property
     def is_seen(self) -> np.ndarray:
         return self.placement.is_seen[self.carriers] | self.rebuilt[self.atoms.residue_index]
 
-    @cached_property
+    @kept_property
     def is_linked(self) -> np.ndarray:
         return np.isin(self.sources, linked_atoms(self.placement.molecule, self.bridges))
 
-    @cached_property
+    @kept_property
     def numbers(self) -> np.ndarray:
         """Those that the molecule's atoms have here, or ABSENT."""
         numbers = np.full(len(self.placement.molecule.atoms.names) + 1, ABSENT)
         numbers[self.sources] = np.arange(len(self.sources))
         return numbers[:-1]
 
-    @cached_property
+    @kept_property
     def input_xyz(self) -> np.ndarray:
         """In the input's shape and frame. New atoms go back there with their carriers."""
         placement, is_new = self.placement, self.sources == ABSENT
@@ -100,7 +100,7 @@ class Draft:
         input_xyz[is_new] += placement.molecule.anchors_xyz[carriers]
         return input_xyz
 
-    @cached_property
+    @kept_property
     def topology(self) -> Topology:
         """With the input's links and cis peptides, and the bonds along the loops that were built."""
         joints = self.placement.molecule.joints

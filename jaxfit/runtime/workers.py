@@ -7,7 +7,7 @@ that they would import anew, and so gets them only for a large library.
 `multiprocessing` does not serve. A fork is unsafe once JAX has threads, and its other methods run the
 caller's script again in every worker, which starts a second job unless that script guards against it.
 Here one new interpreter imports what the work needs, and then forks, before it has any thread. A worker sees
-no GPU and no Ctrl-C, and ends when its pipes close, so it cannot outlive even a parent that is killed.
+no GPU and no Ctrl-C, and ends when its pipes close, so even a killed parent is outlived by one call at most.
 """
 
 import gc

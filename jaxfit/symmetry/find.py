@@ -114,6 +114,7 @@ class PointGroupSearch:
         return judge(self.particle, trials, finest, max(self.coarsest, self.quiet + 1))
 
     def _is_real(self, placed: PlacedGroup) -> bool:
+        threads.stop_if_abandoned()
         return self.agreement(placed, self.finest).real
 
     @staticmethod
@@ -149,6 +150,7 @@ class PointGroupSearch:
 
     def _follow(self, axis: FoundAxis, level: int, order: int | None) -> FoundAxis:
         """The axis refined at one level. Its order is read anew, since a high one shows only in detail."""
+        threads.stop_if_abandoned()
         turns = _tested(point_group(f"C{self._orders(axis.frame, level, order)[0]}"), 3)
         frame, correlation = refine_rotations(self.particle.detail(level), self.points_xyz, axis.frame, turns)
         return axis._replace(frame=frame, correlation=correlation)

@@ -1,6 +1,7 @@
 """`jaxfit.build` from end to end, on generated chains in maps that all have one grid."""
 
 import csv
+from dataclasses import replace
 from functools import cache
 
 import bendable
@@ -361,6 +362,11 @@ def test_refined_b_factors_are_never_taken_for_plddt(monkeypatch):
     monkeypatch.setattr("jaxfit.maps.validation.scatterers._is_like_plddt", lambda *_: True)
     validation = jaxfit.build(density(single()), [model(single())], RESOLUTION, in_place=True).validation
     assert np.isnan(validation.fitted_b_factor) and "pLDDT" not in " ".join(validation.notes)
+    fixed, moving = (
+        replace(model(half), name=name) for half, name in zip(np.array_split(single(), 2), "ab", strict=True)
+    )
+    notes = jaxfit.build(density(single()), [moving], RESOLUTION, in_place=True, fixed=fixed).validation.notes
+    assert [note[0] for note in notes if "pLDDT" in note] == ["a"]
 
 
 def test_symmetry_is_not_looked_for_if_each_model_is_wanted_once(monkeypatch):

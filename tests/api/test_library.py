@@ -127,7 +127,7 @@ def test_only_a_library_of_files_can_be_read_by_workers(tmp_path, archives):
     (tmp_path / "a.pdb").touch()
     inputs = listed(tmp_path, archives) * 1000
     assert are_files(inputs, archives)
-    for other in (planted.model(), "pdb:1abc"):
+    for other in (planted.model(), "pdb:1abc", "/dev/stdin"):
         assert not are_files(inputs + listed(other, archives), archives)
 
 

@@ -64,14 +64,15 @@ def known_element(symbol: bytes) -> gemmi.Element:
 
 
 def gather_scatterers(
-    models: Sequence[AtomicModel], labels: ResidueLabels, *, may_hold_plddt: bool = True
+    models: Sequence[AtomicModel], labels: ResidueLabels, *, refined: int = 0
 ) -> tuple[Scatterers, list[str]]:
     """All atoms but those that were left out of the fit, and notes on what was replaced or left out."""
     ends = np.cumsum([len(model.masses) for model in models])
     residue_of_atom = labels.of_atoms(np.arange(ends[-1]))
     is_water = np.array([residue_kind(name) == "water" for name in labels.names])
-    tables, notes = [], []
+    tables, notes = list[Scatterers](), []
     for model, end, residues in zip(models, ends, np.split(residue_of_atom, ends[:-1]), strict=True):
+        may_hold_plddt = len(tables) < len(models) - refined
         table, own_notes = _of_model(model, end - len(residues), residues, is_water[residues], may_hold_plddt)
         tables.append(table)
         notes += own_notes
