@@ -34,7 +34,7 @@ COARSEST_TO_DOUBT = 4.0
 LONGEST_END = 12  # residues
 
 # Which residues are open. The main chain of a right residue has a correlation of about 0.85.
-SOUND_CORRELATION, DOUBTFUL_CORRELATION, DOUBTFUL_OCCUPANCY = 0.7, 0.5, 0.25
+SOUND_CORRELATION, DOUBTFUL_CORRELATION, DOUBTFUL_OCCUPANCY = 0.7, 0.5, 0.35
 MARGIN, BRIDGED = 2, 2  # residues round a doubtful one, and between two runs, that are open too
 CUT_BACKS = (0, 3, 6, 6)  # further residues on either side, for each try
 RESIDUES_PER_SEARCH = 6  # a long run that is tried again is searched for several times over
