@@ -21,6 +21,7 @@ from scipy.spatial.transform import Rotation
 
 from jaxfit.models.domains import Domain
 from jaxfit.models.molecule import Molecule
+from jaxfit.ops.so3 import quaternions_from_rotations
 from jaxfit.ops.vectors import cross, square
 from jaxfit.refine.moves import Table
 from jaxfit.refine.restraints import columns
@@ -39,18 +40,7 @@ class Frames(NamedTuple):
     @staticmethod
     def of(rotations: np.ndarray, origins_xyz: np.ndarray) -> "Frames":
         """From the host's matrices (n, 3, 3) and points (n, 3)."""
-        (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = rotations.transpose(1, 2, 0)
-        # This is 4 q qᵀ, whose longest row is q at its most exact. SciPy takes longer to check the matrices.
-        outer = np.array(
-            [
-                [1 + xx + yy + zz, zy - yz, xz - zx, yx - xy],
-                [zy - yz, 1 + xx - yy - zz, xy + yx, xz + zx],
-                [xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy],
-                [yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz],
-            ]
-        )
-        longest = outer[:, np.diagonal(outer).argmax(1), np.arange(len(rotations))]
-        return Frames(longest / np.linalg.norm(longest, axis=0), origins_xyz.T)
+        return Frames(quaternions_from_rotations(rotations).T, origins_xyz.T)
 
     def matrices(self, chosen: slice) -> np.ndarray:
         return Rotation.from_quat(self.quaternions.T[chosen], scalar_first=True).as_matrix()

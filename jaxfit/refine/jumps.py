@@ -185,9 +185,8 @@ def _bumps(parts: Parts, state: State, atoms: np.ndarray, new_xyz: np.ndarray) -
 
 def _best(groups: np.ndarray, costs: np.ndarray, count: int) -> np.ndarray:
     """The rows with the `count` least costs of each group."""
-    order = np.argsort(
-        groups + (costs - costs.min()) / (np.ptp(costs) + 1), kind="stable"
-    )  # quicker than `lexsort`
+    fractions = (costs - costs.min()) / (np.ptp(costs) + 1)
+    order = np.argsort(groups + fractions, kind="stable")  # quicker than `lexsort`
     in_order = groups[order]
     return order[np.append(np.full(count, -1), in_order)[: len(order)] != in_order]
 
