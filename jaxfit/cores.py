@@ -8,7 +8,10 @@ A thread that meets a module which another is half-way through importing can fai
 begun must not import, and that rules out JAX's tracing. `runtime.threads` runs whole tasks that use JAX.
 """
 
+import io
 import os
+import pickle
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +19,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, TypeVar
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:  # a command counts its cores before NumPy may be imported
     import numpy as np
@@ -83,6 +87,16 @@ def for_slabs(function: Callable[[slice], Result], length: int, layer_voxels: in
 def over_planes(function: Callable[["np.ndarray"], Result], values_zyx: "np.ndarray") -> list[Result]:
     """The function's results for a volume's planes, a few at a time."""
     return for_slabs(lambda slab: function(values_zyx[slab]), len(values_zyx), values_zyx[:1].size)
+
+
+def unpickled(data: bytes) -> Any:
+    """`pickle.loads` that never imports. It raises KeyError for a module that is not there yet."""
+    return _Reader(io.BytesIO(data)).load()
+
+
+class _Reader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> object:
+        return attrgetter(name)(sys.modules[module])
 
 
 @cache

@@ -4,14 +4,17 @@ JAX's compilation cache is found by a digest of the lowered program, so every ru
 it, which takes far longer than loading it. Here the executable is kept under a digest of what went into it:
 the source, the devices, the options and the shapes. A warm command neither traces nor lowers.
 
+Loading a program takes up to a tenth of a second, in which Python could go on. So each command notes
+the order in which it needed its programs, and a later one loads the next few on other cores while it works.
+
 What such a digest cannot vouch for is left to JAX's cache: a closure, a score of the user's own, eager
 operations, and all that a Python program or a job of several processes compiles.
 """
 
+import atexit
 import os
 import pickle
 import platform
-import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
@@ -25,12 +28,16 @@ import jax
 import numpy as np
 from jax.experimental import serialize_executable
 
+from jaxfit import cores
+from jaxfit.keeping import made_once
 from jaxfit.ops.scores import SCORES
 from jaxfit.runtime import process, threads
 from jaxfit.runtime.cache import jax_cache_paused, private_folder
 from jaxfit.runtime.monitor import digest
 
 MOST_BYTES = 1 << 30  # room for about a thousand programs; beyond it, those longest unused make room
+AHEAD = 3  # programs; some are needed in quick succession, and a wrong guess wastes a core's time
+MOST_ORDERS = 50  # of the latest commands that differed
 _TRACED_UNDER = ("jax_enable_x64", "jax_default_matmul_precision")  # what a `with` block may have changed
 CPU_INFO = Path("/proc/cpuinfo")
 _CPU_FIELDS = ("model name", "flags", "CPU part", "Features")  # x86 has the first two, and Arm the others
@@ -53,23 +60,23 @@ def jit_and_keep(
     jitted = jax.jit(function, compiler_options=compiler_options)
     name = f"{source.__module__}.{getattr(source, '__qualname__', '<')}"
     is_ours = name.startswith("jaxfit.") and "<" not in name  # a closure holds more than its name says
-    folder = _folder() if is_ours and all(map(_is_plain, options.values())) else None
-    if folder is None:
+    store = _store() if is_ours and all(map(_is_plain, options.values())) else None
+    if store is None:
         return partial(_in_turn, jitted)
     described = name, {key: str(value) for key, value in options.items()}, compiler_options
     programs: dict[Hashable, _Program] = {}
-    locks: dict[Hashable, threading.Lock] = {}  # threads that need the same program make it only once
 
     def call(*arguments: Any, **keywords: Any) -> Any:
         leaves, tree = jax.tree.flatten((arguments, keywords))
         if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             return jitted(*arguments, **keywords)
         signature = tree, *map(_kind_of, leaves), *(getattr(jax.config, key) for key in _TRACED_UNDER)
-        with locks.setdefault(signature, threading.Lock()):
-            if signature not in programs:
-                path = folder / f"{_circumstances()}-{digest(described, signature)}"
-                programs[signature] = _load(path) or _compile(path, function, tree, leaves, compiler_options)
-        executable, output_tree = programs[signature]
+
+        def make() -> _Program:
+            path = store.folder / f"{_circumstances()}-{digest(described, signature)}"
+            return store.load(path.name) or _compile(path, function, tree, leaves, compiler_options)
+
+        executable, output_tree = made_once(programs, signature, make)
         return jax.tree.unflatten(output_tree, executable(*leaves))
 
     return call
@@ -81,15 +88,52 @@ def _in_turn(jitted: Callable[..., Any], *arguments: Any, **keywords: Any) -> An
         return jitted(*arguments, **keywords)
 
 
+class _Store:
+    """The folder of programs, as one command reads it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._orders_path = folder, folder / "orders.txt"
+        self._needed: list[str] = []
+        self._ahead: dict[str, Callable[[], _Program | None]] = {}
+        self._orders: list[list[str]] = []  # of earlier commands, the latest first
+        with suppress(OSError, ValueError):
+            self._orders = list(map(str.split, self._orders_path.read_text("ascii").splitlines()))
+
+    def load(self, name: str) -> _Program | None:
+        """None if it is missing, damaged or of no use here, and then it is made anew."""
+        self._needed.append(name)
+        with suppress(OSError):
+            os.utime(self.folder / name)
+        # A load that came too early may have lacked a class or a kernel that only a later import brings.
+        program = (name in self._ahead and self._ahead[name]()) or _load(self.folder / name)
+        for later in self._likely_after(name):
+            made_once(self._ahead, later, partial(cores.begin, partial(_load, self.folder / later)))
+        return program
+
+    def _likely_after(self, name: str) -> list[str]:
+        """By the earlier command that had most programs in common with this one."""
+        needed, orders = set(self._needed), [order for order in self._orders if name in order]
+        likest = max(orders, key=lambda order: len(needed.intersection(order)), default=[name])
+        return [later for later in likest[likest.index(name) :] if later not in needed][:AHEAD]
+
+    def note_order(self) -> None:
+        """A file that is cut short, or that two commands write at once, only makes for poorer guesses."""
+        others = [order for order in self._orders if set(order) != set(self._needed)]
+        with suppress(OSError):
+            self._orders_path.write_text("\n".join(map(" ".join, [self._needed, *others][:MOST_ORDERS])))
+
+
 @cache
-def _folder() -> Path | None:
+def _store() -> _Store | None:
     """Only a command keeps programs, since a Python program may have changed what they are traced from."""
     if (
         process.is_command()
         and jax.process_count() == 1
         and jax.config.values["jax_enable_compilation_cache"]
+        and (folder := private_folder("programs"))
     ):
-        return private_folder("programs")
+        atexit.register((store := _Store(folder)).note_order)
+        return store
     return None
 
 
@@ -153,11 +197,9 @@ def _hardware() -> object:
 
 
 def _load(path: Path) -> _Program | None:
-    """None if it is missing, damaged or of no use here, and then it is made anew."""
-    with suppress(OSError):
-        os.utime(path)
+    """It imports nothing, since JAX's own part needs only the modules that `import jax` brings."""
     with suppress(Exception), threads.importing:
-        (code, inputs, outputs), device_ids, output_tree = pickle.loads(zlib.decompress(path.read_bytes()))
+        (code, inputs, outputs), device_ids, output_tree = cores.unpickled(zlib.decompress(path.read_bytes()))
         devices = [{device.id: device for device in jax.devices()}[number] for number in device_ids]
         executable = serialize_executable.deserialize_and_load(
             code, inputs, outputs, execution_devices=devices

@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from jaxfit.errors import InputError, is_out_of_memory
-from jaxfit.runtime import threads
 from jaxfit.runtime.devices import compiler_options, replicate
 from jaxfit.runtime.exchange import gather_if_all_have, working_devices
 from jaxfit.runtime.programs import jit_and_keep
@@ -116,6 +115,8 @@ def map_items(kernel: Callable[..., Any], shared: Any, items: Any, *, batch_size
 @lru_cache(maxsize=64)
 def _pmapped(kernel: Callable[..., Any], options: tuple, large_products: bool) -> Callable[..., Any]:
     bound = partial(kernel, **dict(options))
-    with threads.importing:
-        spread = jax.pmap(bound, _AXIS, in_axes=(None, 0), devices=jax.local_devices())
+
+    def spread(shared: Any, items: Any) -> Any:
+        return jax.pmap(bound, _AXIS, in_axes=(None, 0), devices=jax.local_devices())(shared, items)
+
     return jit_and_keep(spread, kernel, dict(options), compiler_options(large_products=large_products))

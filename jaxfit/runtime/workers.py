@@ -11,7 +11,6 @@ no GPU and no Ctrl-C, and ends when its pipes close, so even a killed parent is 
 """
 
 import gc
-import io
 import os
 import pickle
 import signal
@@ -20,7 +19,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
-from operator import attrgetter
 from queue import PriorityQueue
 from typing import IO, NamedTuple, TypeVar
 
@@ -135,20 +133,13 @@ def _replies(running: _Workers, message: bytes) -> list:
     try:
         _send(connection.calls, message)
         reply, is_lost = pickle.load(connection.replies), False
-        return _Reader(io.BytesIO(reply)).load()
+        return cores.unpickled(reply)
     except (OSError, ValueError, EOFError, KeyError, pickle.UnpicklingError):
         return []
     finally:
         if is_lost:  # after an interrupt too, or the next call would get this one's reply
             connection.close()
         running.idle.put((is_lost, index))
-
-
-class _Reader(pickle.Unpickler):
-    """It never imports, which another thread may be doing."""
-
-    def find_class(self, module: str, name: str) -> object:
-        return attrgetter(name)(sys.modules[module])
 
 
 def _pipe(closer: ExitStack) -> tuple[IO[bytes], IO[bytes]]:

@@ -50,7 +50,7 @@ def test_a_second_command_lowers_nothing_and_a_damaged_program_is_replaced(tmp_p
 @pytest.fixture
 def keep(tmp_path, monkeypatch):
     """`jit_and_keep` as in a new command each time. It notes every trace."""
-    monkeypatch.setattr(programs, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(programs, "_store", lambda: programs._Store(tmp_path))
 
     def kept(function, **options):
         def noting(*arguments, **keywords):
@@ -104,6 +104,26 @@ def test_threads_that_need_one_program_make_it_once(keep):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda by: float(kept(np.float32(2), by=by)["scaled"]), [1.0, 2.0, 3.0, 4.0]))
     assert found == [2, 4, 6, 8] and keep.traces == 1
+
+
+def test_a_command_loads_ahead_what_the_likest_earlier_one_needed_next(tmp_path, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(programs, "AHEAD", 2)
+    monkeypatch.setattr(programs, "_load", lambda path: loaded.append(path.name) or path.name)
+    monkeypatch.setattr(programs.cores, "begin", lambda work: lambda done=work(): done)  # noqa: B008
+
+    def loads_for(needed):
+        store = programs._Store(tmp_path)
+        loaded.clear()
+        assert "".join(map(store.load, needed)) == needed
+        store.note_order()
+        return "".join(loaded)
+
+    assert [loads_for("absuv"), loads_for("xysz")] == ["absuv", "xysuvz"]
+    assert loads_for("as") == "absuv"
+    assert loads_for("y") == "ysz"
+    (tmp_path / "orders.txt").write_bytes(b"a \xff")
+    assert loads_for("a") == "a"
 
 
 def test_the_programs_used_last_outlast_the_others(keep, tmp_path, monkeypatch):
