@@ -1,6 +1,7 @@
 """`jaxfit.assemble` and `jaxfit.build`, which differ in whether the molecules may bend."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from jaxfit.api.calls import RunLog, checked_seed, make_settings
@@ -175,22 +176,21 @@ def build(
         molecules, whole, fixed, crosslinks, symmetry, chosen, seed, log, in_place=in_place
     )
 
-    built = build_molecules(job, dictionary, proteins, in_place=in_place, keep_all=keep_all)
+    built, diagnose = build_molecules(job, dictionary, proteins, in_place=in_place, keep_all=keep_all)
     rows = [(model, copy) for model, molecule in enumerate(molecules) for copy in built.copies[molecule]]
     copies, validation = tuple(copy for _, copy in rows), None
     neighbour = job.fixed
-    if written := [copy.model for copy in copies if copy.model]:
-        with log.monitor.stage("validate"):
-            neighbour = neighbour and without_plddt(neighbour, written)
-            written = [neighbour, *written] if neighbour else written
-            validation = validate_models(
-                whole,
-                written,
-                voxel_size=built.diagnosis.voxel_size,
-                dictionary=dictionary,
-                proteins=proteins,
-                refined=len(written) - (neighbour is not None),
-            )
+    with threads.beside(diagnose) as diagnosed:
+        if written := [copy.model for copy in copies if copy.model]:
+            with log.monitor.stage("validate"):
+                neighbour = neighbour and without_plddt(neighbour, written)
+                together = [neighbour, *written] if neighbour else written
+                validation = validate_models(
+                    whole, together, dictionary=dictionary, proteins=proteins, refined=len(written)
+                )
+        diagnosis = diagnosed()
+    if validation:
+        validation = replace(validation, voxel_size=diagnosis.voxel_size or validation.voxel_size)
         copies = judged_copies(copies, validation, first=int(neighbour is not None))
         log.hold(sequence_warnings(validation.sequences, proteins))
     carriers = [
@@ -199,7 +199,7 @@ def build(
         if copy.model
     ]
     log.details |= built.details | {"inputs": [_describe(molecule) for molecule in molecules]}
-    run = _finish(job, links, carriers, built.diagnosis, built.sampling, log)
+    run = _finish(job, links, carriers, diagnosis, built.sampling, log)
     return BuildResult(copies=copies, fixed=neighbour, validation=validation, **vars(run))
 
 

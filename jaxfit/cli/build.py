@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from contextlib import suppress
+from itertools import compress
 from pathlib import Path
 
 from jaxfit.api.build import assemble, build
@@ -16,9 +16,8 @@ from jaxfit.cli.terminal import (
     shortened,
     solution_cells,
 )
-from jaxfit.errors import InputError
 from jaxfit.jobs.results import AssemblyResult, BuildResult, BuiltCopy, BuiltDomain, Result
-from jaxfit.models.reading import open_model
+from jaxfit.models.reading import chain_ids_in
 from jaxfit.models.selection import split_selection
 from jaxfit.output.build import (
     COPIES,
@@ -33,6 +32,7 @@ from jaxfit.output.build import (
     listed_copies,
     ranges_by_model,
 )
+from jaxfit.runtime import threads, workers
 
 # Copies share their rows unless a domain differs by more than a loop that is left out, or a slight bend.
 ALIKE_RESIDUE_SHARE, ALIKE_TURN_DEG = 0.1, 10.0
@@ -74,16 +74,19 @@ def run_build(args: argparse.Namespace) -> None:
 def _models_with_copies(args: argparse.Namespace, default: int | str) -> list[tuple[str, int | str]]:
     """With a warning for each MODEL:2 that could also mean chain 2."""
     models = [split_copies(word, default) for word in args.models]
-    for word, (model, copies) in zip(args.models, models, strict=True):
-        if word == model or args.chain:
-            continue
-        with suppress(InputError):  # it has a selection already, is a folder, or is refused by the job
-            chain_ids = {chain.name for chain in open_model(model, "", None).parsed.structure[0]}
-            if str(copies) in chain_ids and len(chain_ids) > 1:
-                TerminalMonitor().warn(
-                    f"{word} counts the copies of the whole model; for its chain {copies} alone, "
-                    f"write {word}:1 or {word}:auto"
-                )
+
+    def is_ambiguous(word: str) -> bool:
+        model, copies = split_copies(word, "auto")
+        if copies == "auto" or args.chain:
+            return False
+        ids = workers.call(chain_ids_in, model, here=not os.path.lexists(model))
+        return str(copies) in ids and len(ids) > 1
+
+    for word in compress(args.models, threads.side_by_side(is_ambiguous, args.models)):
+        TerminalMonitor().warn(
+            f"{word} counts the copies of the whole model; for its chain {split_copies(word)[1]} alone, "
+            f"write {word}:1 or {word}:auto"
+        )
     return models
 
 

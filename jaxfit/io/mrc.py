@@ -25,6 +25,7 @@ from mrcfile.dtypes import HEADER_DTYPE
 from mrcfile.mrcinterpreter import MrcInterpreter
 from mrcfile.utils import dtype_from_mode, machine_stamp_from_byte_order
 
+from jaxfit import cores
 from jaxfit.errors import InputError
 from jaxfit.io import streams
 from jaxfit.io.grids import FileGrid, SparseMap, check_memory, check_shape
@@ -367,7 +368,6 @@ _CHIMERAX_MOST_CELLS = 10  # it takes an NSTART that is more cells than this fro
 
 _TOLERANCE_VOXELS = 0.01  # origins are rounded by less, and no one can see so small a shift
 _LAGRANGE_NODES = range(-3, 5)  # eight keep 98 % of a wave of four voxels; linear interpolation keeps 71 %
-_SLAB_VOXELS = 2**17  # these stay in the processor's cache
 
 
 def write_mrc(density: DensityMap, path: str | PathLike[str]) -> None:
@@ -419,15 +419,18 @@ def on_lattice(density: DensityMap) -> DensityMap:
     if not shift_zyx.any():
         return density
     values = np.asarray(density.values_zyx, np.float32)
-    result, planes = np.empty(values.shape, np.float32), max(1, _SLAB_VOXELS // values[0].size)
+    result = np.empty(values.shape, np.float32)
     # Interpolation overshoots at an edge, but a density must stay positive, and a mask at most 1.
     low, high = 0 if values.min() >= 0 else -np.inf, 1 if values.max() == 1 else np.inf
-    with np.errstate(over="ignore", invalid="ignore"):
-        for first in range(0, len(values), planes):
-            slab = _interpolated(values, 0, first + shift_zyx[0], min(planes, len(values) - first))
+
+    def fill(planes: slice) -> None:
+        with np.errstate(over="ignore", invalid="ignore"):
+            slab = _interpolated(values, 0, planes.start + shift_zyx[0], planes.stop - planes.start)
             for axis in (1, 2):
                 slab = _interpolated(slab, axis, shift_zyx[axis], slab.shape[axis])
-            np.clip(slab, low, high, out=result[first : first + planes])
+            np.clip(slab, low, high, out=result[planes])
+
+    cores.for_slabs(fill, len(values), values[0].size)
     return dataclasses.replace(density, values_zyx=result, origin_xyz=lattice_origin_xyz(density))
 
 

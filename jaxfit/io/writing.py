@@ -116,6 +116,6 @@ def write_csv(
 
 def _cell(value: object) -> str:
     text = "" if value is None else str(value)
-    if text.isalnum() or _NUMBER.fullmatch(text) or isinstance(value, numbers.Real):
+    if not text or text.isalnum() or isinstance(value, float | numbers.Real) or _NUMBER.fullmatch(text):
         return text
     return _FORMULA_START.sub(r"\1'", text)

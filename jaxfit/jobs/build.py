@@ -1,6 +1,6 @@
 """`build`: place molecules that may bend, bend them into the map, refine their atoms, and judge them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -45,14 +45,17 @@ ANNEALING = (0.3, 1.0)
 class Built(NamedTuple):
     copies: dict[Molecule, list[BuiltCopy]]  # of each, those that were built first
     sampling: Sampling | None
-    diagnosis: Diagnosis
+    site_warnings: tuple[str, ...]
     details: dict[str, object]  # for run.json
 
 
 def build_molecules(
     job: Job, dictionary: Dictionary, proteins: Proteins | None, *, in_place: bool, keep_all: bool
-) -> Built:
-    """Every copy that was asked for has an entry, and an open molecule has one even if no copy fits."""
+) -> tuple[Built, Callable[[], Diagnosis]]:
+    """Every copy that was asked for has an entry, and an open molecule has one even if no copy fits.
+
+    The function finishes the diagnosis of the map, which a caller may do beside other work.
+    """
     search = place_for_renaming if proteins else place_molecules
     placing = _take_as_given(job) if in_place else search(job)
     telling = _telling_domains(placing.placements)
@@ -65,13 +68,15 @@ def build_molecules(
 
     with threads.beside(diagnose) as diagnosed:
         built = _built(job, placing, dictionary, proteins, in_place=in_place, keep_all=keep_all)
-        diagnosis = diagnosed()
-    if telling and not diagnosis.warnings:
+        first = diagnosed()
+
+    def finish_diagnosis() -> Diagnosis:
+        copies = [copy for own in built.copies.values() for copy in own if copy.model]
         with job.monitor.stage("diagnose"):
-            copies = [copy for own in built.copies.values() for copy in own if copy.model]
-            diagnosis = check_starts(job.target, copies, diagnosis)
-    warnings = *diagnosis.warnings, *built.diagnosis.warnings
-    return built._replace(diagnosis=diagnosis._replace(warnings=warnings))
+            found = check_starts(job.target, copies, first) if telling and not first.warnings else first
+        return found._replace(warnings=found.warnings + built.site_warnings)
+
+    return built, finish_diagnosis
 
 
 def _built(
@@ -83,7 +88,6 @@ def _built(
     in_place: bool,
     keep_all: bool,
 ) -> Built:
-    """Its diagnosis holds only the warnings about the sites."""
     sampling = None
     if job.links and not in_place:
         placing, sampling = _place_by_links(job, placing)
@@ -123,7 +127,7 @@ def _built(
         "symmetry_kept": any(one.copies > 1 for one in placements),
         **of_atoms,
     }
-    return Built(copies, sampling, Diagnosis({}, tuple(placing.warnings())), details)
+    return Built(copies, sampling, tuple(placing.warnings()), details)
 
 
 def _take_as_given(job: Job) -> Placing:

@@ -135,6 +135,14 @@ def open_model(
     return Contents(name, parsed, atoms, np.ones_like(selected), selected, given)
 
 
+def chain_ids_in(source: str) -> set[str]:
+    """Empty if it cannot be read as one model, as a folder or a name with a selection cannot."""
+    try:
+        return {chain.name for chain in open_model(source, "", None).parsed.structure[0]}
+    except InputError:
+        return set()
+
+
 def _check_download(path: Path, name: str) -> None:
     model_from_structure(read_structure(path, name).structure, name=name)
 

@@ -232,7 +232,7 @@ def _write_poses(model: AtomicModel | DensityMap, solutions: Sequence[Solution],
     pattern = None
     for rank, solution in enumerate(solutions, 1):
         stem, move = folder / f"fit_{rank}", (solution.rotation, solution.translation_xyz)
-        if isinstance(model, DensityMap) or output_suffix(model, *move) != ".pdb":
+        if len(solutions) == 1 or isinstance(model, DensityMap) or output_suffix(model, *move) != ".pdb":
             names.append(_write_moved(model, solution, stem))
         elif pattern:
             stem.with_suffix(".pdb").write_bytes(pattern.with_positions(solution.move(model.positions_xyz)))

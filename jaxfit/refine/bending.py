@@ -246,6 +246,7 @@ def _objective(
     """The residues of all placements are numbered in a row; and likewise those of all their mates."""
     copies = untie(placements)
     firsts, copy_firsts = (starts_of(one.anchors_xyz for one in each) for each in (placements, copies))
+    clashes = cores.begin(partial(_clashes, copies, copy_firsts))
     frames = {one: Frames.of(one.rotations, one.anchors_xyz) for one in dict.fromkeys([*placements, *copies])}
     own, placed = (joined([frames[one] for one in each]) for each in (placements, copies))
     handles = _handles(placements, comparison.curvature, softness)
@@ -257,7 +258,7 @@ def _objective(
         Likelihood(comparison.weighted, *points, masses),
         joined([_strain(one, firsts[n], softness.stiffness) for n, one in enumerate(placements)]),
         joined(list(map(_bonds, copies, copy_firsts))),
-        joined([_clashes(copies, copy_firsts)]),
+        joined([clashes()]),
     )
     return ElasticFrames(own, placed, own, np.zeros_like(handles.scales), handles, mates), terms
 

@@ -50,7 +50,7 @@ def assert_placed_alike(path):
 @pytest.mark.parametrize("name", ["a.mrc", "a.map", "a.ccp4", "a.map.gz"])
 @pytest.mark.parametrize("origin_xyz", [(0, 0, 0), (-22, 4, 90), (-21, 4.7, 89.1), (0.9, 0, 0), (601, -3, 7)])
 def test_a_map_stays_where_it_was(origin_xyz, name, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxfit.io.mrc._SLAB_VOXELS", 2000)
+    monkeypatch.setattr("jaxfit.cores.SLAB_VOXELS", 2000)
     grid, centre_xyz = DensityMap(np.empty((20, 22, 24)), 2.0, origin_xyz), np.add(origin_xyz, (23, 21, 19))
     values = wave_packet(points_xyz(grid), centre_xyz).reshape(20, 22, 24)
     write_map(replace(grid, values_zyx=values), tmp_path / name)

@@ -130,8 +130,7 @@ def find_unexplained(
     cores, count = ndimage.label((left > max(CORE_LEVEL * typical, CORE_SIGMAS * noise)) & (left > model))
     if not count:
         return Unexplained(explained, ())
-    distances, nearest = ndimage.distance_transform_edt(cores == 0, step, return_indices=True)
-    owners = cores[tuple(nearest)] * ((distances <= solid / 2) & (left > RIM_LEVEL * typical))
+    owners = _widened(cores, solid / 2 / step) * (left > RIM_LEVEL * typical)
     da_per_unit = _da_per_unit(grid, model, typical, atoms, solid)
     masses = np.bincount(owners.ravel(), left.ravel()) * da_per_unit
     peaks = np.zeros(count + 1)
@@ -152,6 +151,20 @@ def find_unexplained(
         return Blob(masses[label], volume, centre_xyz, peaks[label], residue, gap, mask)
 
     return Unexplained(explained, tuple(each(blob, heaviest)))
+
+
+def _widened(labels_zyx: np.ndarray, reach_voxels: float) -> np.ndarray:
+    """Each voxel with the nearest label within reach. A distance transform would visit all the solvent."""
+    border = int(reach_voxels)
+    padded = np.pad(labels_zyx, border)
+    offsets_zyx = np.mgrid[(slice(-border, border + 1),) * 3].reshape(3, -1)
+    lengths = np.linalg.norm(offsets_zyx, axis=0)
+    steps = np.array(padded.strides) // padded.itemsize @ offsets_zyx
+    labels = padded.take(labelled := np.flatnonzero(padded))
+    for offset in np.argsort(-lengths):  # the nearest is written last
+        if lengths[offset] <= reach_voxels:
+            padded.put(labelled + steps[offset], labels)
+    return padded[tuple(slice(border, border + side) for side in labels_zyx.shape)]
 
 
 def _noise(values: np.ndarray) -> float:
