@@ -24,7 +24,7 @@ from jaxfit.output.results import TABLES, write_result
 from jaxfit.output.saved_state import clear_state
 from jaxfit.output.sequences import SEQUENCES
 from jaxfit.output.validation import VALIDATION_FILES
-from jaxfit.runtime import devices
+from jaxfit.runtime import devices, programs
 from jaxfit.settings import Settings
 
 AnyResult = TypeVar("AnyResult", bound=Result | PickResult)
@@ -81,6 +81,7 @@ def run_into_folder(
     saves: bool = False,
 ) -> AnyResult | None:
     """`run` gives the result, and the map's file if a viewer can open that. Only the first process writes."""
+    programs.expect(args.job)
     is_first, outputs = devices.is_first_process(), [*outputs, *["report.html"] * (not args.no_report)]
     reserved = reserved_folder(args.directory, overwrite=args.overwrite, outputs=outputs, inputs=inputs)
     with reserved if is_first else nullcontext(), _monitored(args, speaks=is_first, saves=saves) as monitor:

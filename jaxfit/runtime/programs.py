@@ -5,7 +5,7 @@ it, which takes far longer than loading it. Here the executable is kept under a 
 the source, the devices, the options and the shapes. A warm command neither traces nor lowers.
 
 Loading a program takes up to a tenth of a second, in which Python could go on. So each command notes
-the order in which it needed its programs, and a later one loads the next few on other cores while it works.
+the order in which it needed its programs, and a later one loads the next few on another core while it works.
 
 What such a digest cannot vouch for is left to JAX's cache: a closure, a score of the user's own, eager
 operations, and all that a Python program or a job of several processes compiles.
@@ -15,6 +15,7 @@ import atexit
 import os
 import pickle
 import platform
+import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
@@ -36,7 +37,6 @@ from jaxfit.runtime.cache import jax_cache_paused, private_folder
 from jaxfit.runtime.monitor import digest
 
 MOST_BYTES = 1 << 30  # room for about a thousand programs; beyond it, those longest unused make room
-AHEAD = 3  # programs; some are needed in quick succession, and a wrong guess wastes a core's time
 MOST_ORDERS = 50  # of the latest commands that differed
 _TRACED_UNDER = ("jax_enable_x64", "jax_default_matmul_precision")  # what a `with` block may have changed
 CPU_INFO = Path("/proc/cpuinfo")
@@ -88,35 +88,62 @@ def _in_turn(jitted: Callable[..., Any], *arguments: Any, **keywords: Any) -> An
         return jitted(*arguments, **keywords)
 
 
+def expect(job: str) -> None:
+    """Begin with the programs that the last such command needed. The command's imports must be over."""
+    if store := _store():
+        store.note(job)
+
+
 class _Store:
     """The folder of programs, as one command reads it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._orders_path = folder, folder / "orders.txt"
-        self._needed: list[str] = []
-        self._ahead: dict[str, Callable[[], _Program | None]] = {}
-        self._orders: list[list[str]] = []  # of earlier commands, the latest first
+        self._needed: list[str] = []  # the job, and then the programs
+        self._loaded: dict[str, _Program | None] = {}
+        self._is_guessing = threading.Lock()
+        self._orders: list[list[str]] = []  # what earlier commands needed, the latest first
         with suppress(OSError, ValueError):
             self._orders = list(map(str.split, self._orders_path.read_text("ascii").splitlines()))
 
     def load(self, name: str) -> _Program | None:
         """None if it is missing, damaged or of no use here, and then it is made anew."""
-        self._needed.append(name)
         with suppress(OSError):
             os.utime(self.folder / name)
         # A load that came too early may have lacked a class or a kernel that only a later import brings.
-        program = (name in self._ahead and self._ahead[name]()) or _load(self.folder / name)
-        for later in self._likely_after(name):
-            made_once(self._ahead, later, partial(cores.begin, partial(_load, self.folder / later)))
+        program = self._load_once(name) or _load(self.folder / name)
+        self.note(name)
         return program
 
-    def _likely_after(self, name: str) -> list[str]:
-        """By the earlier command that had most programs in common with this one."""
-        needed, orders = set(self._needed), [order for order in self._orders if name in order]
-        likest = max(orders, key=lambda order: len(needed.intersection(order)), default=[name])
-        return [later for later in likest[likest.index(name) :] if later not in needed][:AHEAD]
+    def note(self, needed: str) -> None:
+        self._needed.append(needed)
+        cores.begin(self._load_ahead)
 
-    def note_order(self) -> None:
+    def _load_once(self, name: str) -> _Program | None:
+        return made_once(self._loaded, name, partial(_load, self.folder / name))
+
+    def _load_ahead(self) -> None:
+        """One at a time, so that a load that is needed now waits for one at most, and so does the exit."""
+        if not self._is_guessing.acquire(blocking=False):
+            return
+        try:
+            for name in (guesses := [name for name in self._likely_next() if name not in self._loaded])[:1]:
+                self._load_once(name)
+        finally:
+            self._is_guessing.release()
+        if guesses:
+            cores.begin(self._load_ahead)
+
+    def _likely_next(self) -> list[str]:
+        """By the likest earlier command. A wrong guess wastes a core's time, so each core gets one."""
+        needed, of_use = set(self._needed), _circumstances()
+        orders = [order for order in self._orders if needed.issuperset(order[:1])]
+        likest = max(orders, key=lambda order: len(needed.intersection(order)), default=[])
+        return [name for name in likest if name.startswith(of_use) and name not in needed][
+            : cores.core_count()
+        ]
+
+    def save_order(self) -> None:
         """A file that is cut short, or that two commands write at once, only makes for poorer guesses."""
         others = [order for order in self._orders if set(order) != set(self._needed)]
         with suppress(OSError):
@@ -132,7 +159,7 @@ def _store() -> _Store | None:
         and jax.config.values["jax_enable_compilation_cache"]
         and (folder := private_folder("programs"))
     ):
-        atexit.register((store := _Store(folder)).note_order)
+        atexit.register((store := _Store(folder)).save_order)
         return store
     return None
 

@@ -108,22 +108,25 @@ def test_threads_that_need_one_program_make_it_once(keep):
 
 def test_a_command_loads_ahead_what_the_likest_earlier_one_needed_next(tmp_path, monkeypatch):
     loaded = []
-    monkeypatch.setattr(programs, "AHEAD", 2)
-    monkeypatch.setattr(programs, "_load", lambda path: loaded.append(path.name) or path.name)
-    monkeypatch.setattr(programs.cores, "begin", lambda work: lambda done=work(): done)  # noqa: B008
+    monkeypatch.setattr(programs, "_circumstances", lambda: "here")
+    monkeypatch.setattr(programs, "_load", lambda path: loaded.append(path.name[-1]) or path.name[-1])
+    monkeypatch.setattr(programs.cores, "core_count", lambda: 2)
+    monkeypatch.setattr(programs.cores, "begin", lambda work: work())
 
-    def loads_for(needed):
+    def loads_for(job, needed):
         store = programs._Store(tmp_path)
         loaded.clear()
-        assert "".join(map(store.load, needed)) == needed
-        store.note_order()
+        store.note(job)
+        assert "".join(store.load(f"here-{name}") for name in needed) == needed
+        store.save_order()
         return "".join(loaded)
 
-    assert [loads_for("absuv"), loads_for("xysz")] == ["absuv", "xysuvz"]
-    assert loads_for("as") == "absuv"
-    assert loads_for("y") == "ysz"
-    (tmp_path / "orders.txt").write_bytes(b"a \xff")
-    assert loads_for("a") == "a"
+    assert loads_for("build", "suvw") == "suvw"
+    assert loads_for("build", "sxyz") == "suvxyz"
+    assert loads_for("fit", "s") == "s"
+    assert loads_for("build", "su") == "sxyuvw"
+    (tmp_path / "orders.txt").write_bytes(b"fit \xff")
+    assert loads_for("fit", "s") == "s"
 
 
 def test_the_programs_used_last_outlast_the_others(keep, tmp_path, monkeypatch):
