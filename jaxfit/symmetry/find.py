@@ -1,6 +1,7 @@
 """Find the symmetry that a name asks for, and place a point group in a map."""
 
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -128,16 +129,7 @@ class PointGroupSearch:
 
     def _find_axes(self, scanned_orders: tuple[int, ...], order: int | None) -> list[FoundAxis]:
         """Distinct axes of the given order, best first; or of any order, highest first."""
-        particle, coarse = self.particle, self.particle.detail(self.coarsest)
-        frames = axes.inertia_axes(particle)
-        for scanned in scanned_orders:
-            frames += axes.scan_axes(particle, coarse, 2 * np.pi / scanned, 3 if order or scanned == 2 else 1)
-        starts = [Start(frame, self.coarsest) for frame in frames] + [Start(self.roundest, self.middle)]
-        if self.middle < self.coarsest:
-            sharper = axes.scan_axes(particle, particle.detail(self.middle), 2 * np.pi / scanned_orders[0], 2)
-            starts += [Start(frame, self.middle) for frame in sharper]
-
-        found: list[FoundAxis] = []
+        starts, found = self._starts(scanned_orders, order), list[FoundAxis]()
         for level in sorted({*descent(self.coarsest, self.middle), *descent(self.middle, self.quiet)})[::-1]:
             found += [FoundAxis(frame, [], first, 0.0) for frame, first in starts if first == level]
             found = threads.side_by_side(partial(self._follow, level=level, order=order), found)
@@ -147,6 +139,24 @@ class PointGroupSearch:
             found = [a for a in found if a.correlation >= least and any(a.frame is frame for frame in kept)]
         found = [axis._replace(orders=self._orders(axis.frame, self.quiet, order)) for axis in found]
         return found if order else sorted(found, key=lambda axis: -axis.orders[0])
+
+    def _starts(self, scanned_orders: tuple[int, ...], order: int | None) -> list[Start]:
+        """The axes of inertia, the best few of a scan for each order, and the roundest."""
+        particle = self.particle
+
+        def scan(level: int, scanned: int, count: int) -> list[Start]:
+            frames = axes.scan_axes(particle, particle.detail(level), 2 * np.pi / scanned, count)
+            return [Start(frame, level) for frame in frames]
+
+        scans = [(self.coarsest, scanned, 3 if order or scanned == 2 else 1) for scanned in scanned_orders]
+        scans += [(self.middle, scanned_orders[0], 2)] * (self.middle < self.coarsest)
+        found = threads.side_by_side(lambda one: scan(*one), scans)
+        return [
+            *(Start(frame, self.coarsest) for frame in axes.inertia_axes(particle)),
+            *chain(*found[: len(scanned_orders)]),
+            Start(self.roundest, self.middle),
+            *chain(*found[len(scanned_orders) :]),
+        ]
 
     def _follow(self, axis: FoundAxis, level: int, order: int | None) -> FoundAxis:
         """The axis refined at one level. Its order is read anew, since a high one shows only in detail."""
@@ -222,11 +232,15 @@ def find_symmetry(target: Target, name: str) -> Symmetry:
         name, particle = name.upper(), Particle(target)
         point_groups = PointGroupSearch(particle)
         if name.startswith("HELICAL"):
-            return HelixSearch(particle, point_groups.roundest).helix(stated_screw(name)).symmetry
+            return (
+                HelixSearch(particle, point_groups.roundest, is_stated=True)
+                .helix(stated_screw(name))
+                .symmetry
+            )
         if name != "AUTO":
             return point_groups.named(name)
         with threads.beside(point_groups.highest) as highest:
-            helices = HelixSearch(particle, point_groups.roundest)
+            helices = HelixSearch(particle, point_groups.roundest, is_stated=False)
             if helices.is_helical() and (found := helices.helix()).agreement.real:
                 return found.symmetry
             return highest()
