@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable, Hashable, MutableMapping
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import cached_property, wraps
+from typing import Any, ParamSpec, TypeVar
 from weakref import finalize
 
+Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _by_owner: dict[int, dict[Hashable, Any]] = {}  # by the id of each owner, since an array has no hash
@@ -29,6 +30,17 @@ def kept(owner: object, key: Hashable, make: Callable[[], Result]) -> Result:
     if id(owner) not in _by_owner:
         finalize(owner, _by_owner.pop, id(owner), None).atexit = False
     return made_once(_by_owner.setdefault(id(owner), {}), key, make)
+
+
+def kept_table(make: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`functools.cache` for what many tasks first ask for at once. With that, each would make it."""
+    made: dict[Hashable, Result] = {}
+
+    @wraps(make)
+    def table(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        return made_once(made, (arguments, *keywords.items()), lambda: make(*arguments, **keywords))
+
+    return table
 
 
 class kept_property(cached_property[Result]):

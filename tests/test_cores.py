@@ -7,7 +7,7 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from jaxfit import cores
-from jaxfit.keeping import kept, made_once
+from jaxfit.keeping import kept, kept_table, made_once
 
 
 def test_results_keep_their_order_even_where_the_work_itself_asks_for_all_cores():
@@ -68,6 +68,20 @@ def test_what_threads_ask_for_together_is_made_once_and_goes_with_its_owner():
     assert len(set(cores.each(lambda _: id(kept(owner, "key", make)), range(8)))) == len(made) == 1
     owner = None
     assert made[0]() is None
+
+
+def test_a_table_that_threads_ask_for_together_is_made_once_for_each_argument():
+    made = []
+
+    @kept_table
+    def table(size, *, step=1):
+        made.append((size, step))
+        time.sleep(0.02)
+        return list(range(0, size, step))
+
+    assert cores.each(table, [3, 3, 2, 3]) == [[0, 1, 2], [0, 1, 2], [0, 1], [0, 1, 2]]
+    assert table(3, step=2) == [0, 2]
+    assert sorted(made) == [(2, 1), (3, 1), (3, 2)]
 
 
 def test_a_failure_is_not_kept():

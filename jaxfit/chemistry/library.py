@@ -1,6 +1,5 @@
 """The conformers of side chains that every search tries: for refinement, for loops, and for sequences."""
 
-from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from jaxfit.chemistry.residues import (
     rotamers,
 )
 from jaxfit.chemistry.torsions import rotamer_log_prior
+from jaxfit.keeping import kept_table
 from jaxfit.ops.arrays import pad_to
 
 RAREST = 0.006  # the share of a rotamer that is still tried; one of half that is an outlier
@@ -35,7 +35,7 @@ class Library(NamedTuple):
     offsets: np.ndarray  # (3, atoms from Cβ on, conformers), for `in_backbone_frame`
 
 
-@cache
+@kept_table
 def library() -> Library:
     (chis, sigmas, shares), rows = rotamers(), []
     for kind, rotamer in np.argwhere(shares > RAREST):
@@ -52,7 +52,7 @@ def library() -> Library:
     return Library(kinds, numbers, tried, rotamer_log_prior(kinds, tried), weights, offsets)
 
 
-@cache
+@kept_table
 def commonest_conformers(count: int) -> tuple[np.ndarray, np.ndarray]:
     """For a search that can afford few: offsets (3, atoms, count, kinds), and the nats that each is rarer.
 
@@ -67,7 +67,7 @@ def commonest_conformers(count: int) -> tuple[np.ndarray, np.ndarray]:
     return known.offsets[..., chosen], np.log(known.shares[chosen[0]] / known.shares[chosen])
 
 
-@cache
+@kept_table
 def slot_masses() -> np.ndarray:
     """(kinds, slots), in Da."""
     masses = np.zeros((len(AMINO_ACIDS), SLOTS))

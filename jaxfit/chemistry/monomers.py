@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.io.streams import one_line
+from jaxfit.keeping import kept_table
 
 TABLES = Path(__file__).parent / "tables"
 LIBRARY_VARIABLE = "CLIBD_MON"
@@ -49,7 +49,7 @@ class Monomer(NamedTuple):
     volumes: list[Row]  # of chiral centres, and zero for four atoms of a plane
 
 
-@cache
+@kept_table
 def standard_monomers() -> dict[str, Monomer]:
     """Amino acids and nucleotides as they are within a chain, their forms at its ends, and their links."""
 

@@ -3,13 +3,13 @@
 An amino acid's kind is its place in `AMINO_ACIDS`, and an atom's slot is its place in `atom_names`.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxfit.chemistry.monomers import TABLES
+from jaxfit.keeping import kept_table
 from jaxfit.ops.arrays import XpArray, namespace_of
 from jaxfit.ops.vectors import in_frame, turned, unit
 
@@ -73,7 +73,7 @@ class Rotamers(NamedTuple):
     shares: np.ndarray  # (kinds, rotamers)
 
 
-@cache
+@kept_table
 def torsion_tables() -> dict[str, np.ndarray]:
     with np.load(TABLES / "torsions.npz") as arrays:
         return dict(arrays)

@@ -3,8 +3,6 @@
 A percentile is the share of the Top8000 reference residues that lie where such residues are rarer.
 """
 
-from functools import cache
-
 import numpy as np
 from scipy import ndimage
 
@@ -16,6 +14,7 @@ from jaxfit.chemistry.residues import (
     rotamers,
     torsion_tables,
 )
+from jaxfit.keeping import kept_table
 from jaxfit.ops.arrays import XpArray, namespace_of
 from jaxfit.ops.spreading import spline_weights
 
@@ -73,7 +72,7 @@ def rama_percentiles(classes: np.ndarray, phi: np.ndarray, psi: np.ndarray) -> n
     return found
 
 
-@cache
+@kept_table
 def _rama_knots() -> np.ndarray:
     grids = percentile_grid("rama")
     bins = grids.shape[-1]
@@ -103,7 +102,7 @@ def rama_log_prior(classes: XpArray, phi: XpArray, psi: XpArray) -> XpArray:
     )
 
 
-@cache
+@kept_table
 def chi_folds() -> np.ndarray:
     """(kinds, 4): how often each χ repeats in a turn."""
     return np.array(
@@ -111,7 +110,7 @@ def chi_folds() -> np.ndarray:
     )
 
 
-@cache
+@kept_table
 def _mixtures() -> np.ndarray:
     """(9, kinds, rotamers): each rotamer's log density is linear in 1 and the cosines and sines of the χ."""
     means, sigmas, shares = rotamers()

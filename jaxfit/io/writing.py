@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import errno
+import io
 import numbers
 import os
 import re
@@ -102,16 +103,18 @@ def _on_one_branch(a: Path, b: Path) -> bool:
 def write_csv(
     path: str | PathLike[str], rows: Sequence[Mapping[str, object]], columns: Sequence[str] | None = None
 ) -> None:
-    """Write `columns` (default: every key, in order of appearance) as UTF-8. Missing cells stay empty."""
+    with write_atomically(path) as partial:
+        partial.write_bytes(csv_bytes(rows, columns))
+
+
+def csv_bytes(rows: Sequence[Mapping[str, object]], columns: Sequence[str] | None = None) -> bytes:
+    """`columns` (default: every key, in order of appearance) as UTF-8. Missing cells stay empty."""
     if columns is None:
         columns = list(dict.fromkeys(key for row in rows for key in row))
-    with (
-        write_atomically(path) as partial,
-        partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        writer = csv.writer(file)
-        writer.writerow(map(_cell, columns))
-        writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    writer = csv.writer(text := io.StringIO(newline=""))
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue().encode("utf-8", "backslashreplace")
 
 
 def _cell(value: object) -> str:

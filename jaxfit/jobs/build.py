@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from jaxfit import cores
+from jaxfit.chemistry.library import library
 from jaxfit.chemistry.monomers import Dictionary
 from jaxfit.jobs.atoms import Refined, RefinedCopy, refine_atoms
 from jaxfit.jobs.cross_validation import Trials, cross_validate
@@ -95,6 +97,7 @@ def _built(
     placements, stiffness, trials = placing.placements, None, Trials()
     built, of_atoms = dict[Molecule, list[BuiltCopy]](), dict[str, object]()
     if placements:
+        cores.begin(library)  # of rotamers, for the loops and the atoms
         if any(one.molecule.loose.any() for one in placements):
             # Twice, since those that settle into density bring their neighbours nearer to it.
             placements = with_loose_residues(

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from scipy import fft
 
 from jaxfit import cores, ops
 from jaxfit.chemistry.figures import heavy_clashes, measure_stereochemistry, together
@@ -16,6 +17,8 @@ from jaxfit.io.streams import listed
 from jaxfit.jobs.results import PlacedModel, PoseScore, Solution
 from jaxfit.maps.filters import regrid
 from jaxfit.maps.target import Target
+from jaxfit.maps.validation import correlations, difference, model_map, scatterers
+from jaxfit.maps.validation.correlations import q_scores, residue_ccs
 from jaxfit.maps.validation.results import Clashes, ResidueLabels, Validation, poor_fits, rank_places
 from jaxfit.models.model import AtomicModel
 from jaxfit.ops.density_map import DensityMap
@@ -66,12 +69,6 @@ def validate_models(
         proteins: Sequences to rank for each chain.
         refined: How many of the last models have refined B factors, even if those look like pLDDT.
     """
-    # Imported here, so that commands that validate nothing do not load most of SciPy.
-    from scipy import fft
-
-    from jaxfit.maps.validation import correlations, difference, model_map, scatterers
-    from jaxfit.maps.validation.correlations import q_scores, residue_ccs
-
     density = target.density
     residues = scatterers.label_residues(models, merged=merged)
     everything, notes = scatterers.gather_scatterers(models, residues, refined=refined)

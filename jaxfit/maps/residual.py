@@ -1,6 +1,7 @@
 """How much a map's molecule weighs, and what is left of it once built atoms are taken out."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import corners_of, cropped, dilated, window
 from jaxfit.maps.simulation import point_density, typical_density
 from jaxfit.maps.target import Target
+from jaxfit.ops.density_map import DensityMap
 from jaxfit.ops.filters import SIGMA_PER_RESOLUTION, sigma_between
 
 WEIGHING_RESOLUTION = 15.0  # Å; coarse enough to undo most of a map's sharpening
@@ -73,8 +75,11 @@ def without(target: Target, positions_xyz: np.ndarray, masses: np.ndarray) -> Ta
     sharpest = point_density(positions_xyz, masses, WIDTHS[0] * target.resolution, like=near).values_zyx
     if not sharpest.any():
         return target
+    envelope = cores.begin(partial(_envelope_without, target.envelope, positions_xyz, masses))
     sigma = SIGMA_PER_RESOLUTION * target.resolution / voxel_size
-    blurred = [ops.blur(sharpest, sigma * np.sqrt(width**2 - WIDTHS[0] ** 2), xp=np) for width in WIDTHS]
+    blurred = cores.each(
+        lambda width: ops.blur(sharpest, sigma * np.sqrt(width**2 - WIDTHS[0] ** 2), xp=np), WIDTHS
+    )
     values = density.values_zyx - target.solvent
     near_values = values[window(density, corners_xyz)]
     shares = _mixture(blurred, near_values)
@@ -84,18 +89,19 @@ def without(target: Target, positions_xyz: np.ndarray, masses: np.ndarray) -> Ta
 
     cores.for_slabs(subtract, len(sharpest), sharpest[0].size)
 
-    built = point_density(
-        positions_xyz, masses, 2.5 * target.envelope.voxel_size, like=target.envelope
-    ).values_zyx
-    left = target.envelope.values_zyx * (built < BUILT_LEVEL * typical_density(built))
-    envelope = replace(target.envelope, values_zyx=left) if left.any() else target.envelope
     halves = target.half_maps and tuple(
         resample(half, voxel_size, box_zyx=target.box_zyx) for half in target.half_maps
     )
     left_over = replace(density, values_zyx=values)
     return Target(
-        left_over, target.resolution, envelope, 0.0, target.mask, half_maps=halves, left_of=target.given
+        left_over, target.resolution, envelope(), 0.0, target.mask, half_maps=halves, left_of=target.given
     )
+
+
+def _envelope_without(envelope: DensityMap, positions_xyz: np.ndarray, masses: np.ndarray) -> DensityMap:
+    built = point_density(positions_xyz, masses, 2.5 * envelope.voxel_size, like=envelope).values_zyx
+    left = envelope.values_zyx * (built < BUILT_LEVEL * typical_density(built))
+    return replace(envelope, values_zyx=left) if left.any() else envelope
 
 
 def _mixture(blurred: list[np.ndarray], values: np.ndarray) -> np.ndarray:

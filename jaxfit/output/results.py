@@ -7,6 +7,7 @@ import os
 import platform
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from importlib import import_module, metadata
 from itertools import chain, islice
@@ -41,7 +42,7 @@ from jaxfit.output.folder import staged_output
 from jaxfit.output.links import write_link_table
 from jaxfit.output.picks import PICKS, write_pick_files
 from jaxfit.output.report import write_views
-from jaxfit.output.validation import write_validation_files
+from jaxfit.output.validation import validation_files
 from jaxfit.runtime import devices
 from jaxfit.summaries import Summary, summarised
 
@@ -153,10 +154,10 @@ def _write_map_files(
     else:
         job, model_files = "screen", _write_screen_files(result, folder)
     write_link_table(result, folder)
-    if validation := validation_of(result):
-        write_validation_files(validation, result.resolution, folder)
-    map_path = _viewed_map(result, folder, map_path)
-    write_views(result, folder, map_path=map_path, model_files=model_files, command=command, html=report)
+    validation = validation_of(result)
+    with validation_files(validation, result.resolution, folder) if validation else nullcontext():
+        map_path = _viewed_map(result, folder, map_path)
+        write_views(result, folder, map_path=map_path, model_files=model_files, command=command, html=report)
     for name, text in texts.items():
         write_text(text(), folder / name)
     return job

@@ -2,14 +2,21 @@
 
 import json
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from jaxfit import cores
 from jaxfit.io.maps import write_map
-from jaxfit.io.writing import write_csv
-from jaxfit.maps.validation.results import Blob, Validation
+from jaxfit.io.writing import csv_bytes, write_csv
+from jaxfit.maps.validation.results import Blob, Place, ResidueLabels, Validation
 from jaxfit.output.columns import number_cell
 from jaxfit.output.sequences import chain_records, write_matches
+from jaxfit.runtime import workers
 
 FORMAT_VERSION = 1
 DIFFERENCE_MAP = "difference.mrc"
@@ -30,7 +37,11 @@ def blob_file(number: int) -> str:
     return f"blob_{number}.mrc"
 
 
-def write_validation_files(validation: Validation, resolution: float, folder: Path) -> None:
+@contextmanager
+def validation_files(validation: Validation, resolution: float, folder: Path) -> Iterator[None]:
+    """Write them round the block, during which another core makes the long table of residues."""
+    per_residue = validation.residues, validation.residue_ccs, validation.residue_q_scores, validation.places
+    table = cores.begin(partial(workers.call, _residue_table, *per_residue))
     record: dict[str, object] = {"format_version": FORMAT_VERSION, **validation.numbers()}
     record |= {
         "resolution": resolution,
@@ -44,7 +55,6 @@ def write_validation_files(validation: Validation, resolution: float, folder: Pa
         for frequency, fsc in zip(*validation.fsc, strict=True)
     ]
     write_csv(folder / "fsc.csv", shells, ["frequency", "resolution", "fsc"])
-    write_csv(folder / "residues.csv", _residue_rows(validation))
     write_matches(validation.sequences, folder)
     write_map(validation.difference, folder / DIFFERENCE_MAP)
     rows = []
@@ -59,16 +69,21 @@ def write_validation_files(validation: Validation, resolution: float, folder: Pa
         ]
         rows.append(dict(zip(BLOB_COLUMNS, cells, strict=True)))
     write_csv(folder / "blobs.csv", rows, BLOB_COLUMNS)
+    yield
+    (folder / "residues.csv").write_bytes(table())
 
 
-def _residue_rows(validation: Validation) -> list[dict[str, object]]:
-    labels = validation.residues
+def _residue_table(
+    labels: ResidueLabels, ccs: np.ndarray, q_scores: np.ndarray, places: Sequence[Place]
+) -> bytes:
     columns: dict[str, list] = {"chain": labels.chains, "number": labels.numbers, "name": labels.names}
-    columns["cc"] = [number_cell(value, 3) for value in validation.residue_ccs.tolist()]
-    columns["q_score"] = [number_cell(value, 3) for value in validation.residue_q_scores.tolist()]
-    problems = {place.residue: "; ".join(place.problems) for place in validation.places}
+    columns["cc"] = [number_cell(value, 3) for value in ccs.tolist()]
+    columns["q_score"] = [number_cell(value, 3) for value in q_scores.tolist()]
+    problems = {place.residue: "; ".join(place.problems) for place in places}
     columns["problems"] = [problems.get(residue, "") for residue in range(len(labels.names))]
-    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    return csv_bytes(
+        [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+    )
 
 
 class Measure(NamedTuple):

@@ -10,7 +10,6 @@ starts from each, and the two are joined at every peptide. One compiled program 
 """
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import jax
@@ -20,6 +19,7 @@ from jaxtyping import Array
 
 from jaxfit.chemistry.residues import in_backbone_frame
 from jaxfit.chemistry.torsions import rama_log_prior
+from jaxfit.keeping import kept_table
 from jaxfit.models.body import spread_by_weight
 from jaxfit.ops.vectors import in_frame, length, square
 from jaxfit.refine import peptides
@@ -150,7 +150,7 @@ def _first_peptides(anchor_xyz: np.ndarray, omega: int, *, backward: bool) -> tu
     return peptides_xyz, -square(shakes[:, 0]) / 2 - costs
 
 
-@cache
+@kept_table
 def _turns(rama_class: int, omega: int, seed: int, *, backward: bool) -> tuple[np.ndarray, np.ndarray]:
     """The `turns` and `log_priors` of one residue, whose next peptide is TRANS, CIS or EITHER."""
     rng, rows, grid = np.random.default_rng(seed), np.arange(0, 360, ROW_DEG), np.arange(0, 360, GRID_DEG)

@@ -8,6 +8,7 @@ overlap of the weighted densities of two unit masses r apart, a conformer costs
 """
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import jax
@@ -125,6 +126,7 @@ def with_best_rotamers(
     is_free &= ~(parts.column("is_linked")[chains.atoms[4:]] & (chains.atoms[4:] >= 0)).any(0)
     if not len(free := np.flatnonzero(is_free & (np.isnan(input_chi1) | (not only_new)))):
         return state
+    bumps = cores.begin(partial(_bumps_in, parts, state))
     kinds, atoms = chains.kinds[free], chains.atoms[4:, free]
     firsts, ends = (np.searchsorted(known.kinds, kinds, side) for side in ("left", "right"))
     groups = np.repeat(np.arange(len(free)), ends - firsts)
@@ -150,7 +152,7 @@ def with_best_rotamers(
 
     finalists = _best(groups * rotamers().shares.shape[1] + known.rotamers[tried], costs, OF_ONE_ROTAMER)
     finalists = finalists[_best(groups[finalists], costs[finalists], FINALISTS)]
-    costs[finalists] += _bumps(parts, state, atoms[1:, groups[finalists]], new_xyz[:, 1:, finalists])
+    costs[finalists] += bumps()(atoms[1:, groups[finalists]], new_xyz[:, 1:, finalists])
     winners = finalists[_best(groups[finalists], costs[finalists], 1)]
     winners = winners[~is_present[winners]]
     return _with_jumps(state, atoms[:, groups[winners]], new_xyz[..., winners])
@@ -167,10 +169,17 @@ def _rotamers_of(kinds: np.ndarray, chis: np.ndarray) -> np.ndarray:
     return np.where(furthest.min(1) < 1, furthest.argmin(1), -1)
 
 
-def _bumps(parts: Parts, state: State, atoms: np.ndarray, new_xyz: np.ndarray) -> np.ndarray:
-    """In nats, of groups of atoms (slots, groups) at new places with all other residues, and their images."""
-    solid, (slots, groups) = np.flatnonzero(parts.with_images(parts.is_present)), np.nonzero(atoms >= 0)
+def _bumps_in(parts: Parts, state: State) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    solid = np.flatnonzero(parts.with_images(parts.is_present))
     tree = KDTree(parts.images.after(state.positions_xyz).T[solid], balanced_tree=False)
+    return partial(_bumps, parts, solid, tree)
+
+
+def _bumps(
+    parts: Parts, solid: np.ndarray, tree: KDTree, atoms: np.ndarray, new_xyz: np.ndarray
+) -> np.ndarray:
+    """In nats, of groups of atoms (slots, groups) at new places with the other residues' `solid` atoms."""
+    slots, groups = np.nonzero(atoms >= 0)
     distances, nearest = tree.query(
         new_xyz[:, slots, groups].T, BUMPED, distance_upper_bound=CLOSEST, workers=cores.core_count()
     )

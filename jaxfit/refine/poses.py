@@ -29,6 +29,7 @@ RESOLUTION_RATIO = 2.0  # a pose refined at one resolution is within reach of th
 CHUNK = 2048  # points that are read at a time, so that the work stays in a CPU's cache
 GROUP = 8  # poses whose chunks stay there together
 GPU_POSES = 320  # of one body, on all GPUs together: the default's candidates and background fit in one round
+CPU_POSES = 32  # likewise in one round on few cores; the usual numbers of candidates are multiples of it
 BODIES = 64  # of a library, likewise; so many poses make each kernel last longer than its launch
 STACKED_POINTS = (CHUNK, FINE_POINTS // 2, FINE_POINTS)  # a domain's footprint seldom needs the last
 
@@ -115,7 +116,8 @@ def refine_poses(score: Score, density: PackedMap, footprint: Footprint, poses: 
     if not callable(score.compare):  # padding is never read, so one program serves all footprints
         footprint = resized(footprint, FINE_POINTS)
     count = len(poses.scores)
-    groups = poses.take(np.minimum(np.arange(count + -count % GROUP), count - 1).reshape(-1, GROUP))
+    size = GROUP if devices.on_gpu() else GROUP * max(1, CPU_POSES // GROUP // jax.device_count())
+    groups = poses.take(np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size))
     bodies = np.zeros(len(groups.scores), np.int32)
     found = _refine_groups(score, density, stacked([footprint]), bodies, groups, steps, GPU_POSES // GROUP)
     return Poses(*(np.concatenate(field)[:count] for field in found))

@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 FEWEST, MOST = 3, 16  # fewer leave no core idle that they could use; more outrun a GPU
 MODULES = (  # with what these import, all that holds a function which is handed to a worker
     *("jaxfit.api.build", "jaxfit.api.screen", "jaxfit.output.results"),
-    *("jaxfit.maps.validation.correlations", *cores.LAZY_IN_NUMPY),
+    *cores.LAZY_IN_NUMPY,
 )
 PIPE_BYTES = 1 << 20  # a message then passes at once; after each part, a thread waits for Python's lock
 _ONE_CORE = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} | dict.fromkeys(

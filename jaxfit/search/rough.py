@@ -19,14 +19,15 @@ is a matrix product, of positions p by points u and of points by rotations. Thre
 - The two sums under the mask, which give the map's local variance, use only a few smooth volumes.
 """
 
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.keeping import kept
+from jaxfit import cores
+from jaxfit.keeping import kept, kept_table
 from jaxfit.maps.filtering import FilteredMap
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.packing import USUAL_VOXELS
@@ -104,6 +105,7 @@ def lattice_of(target: Target, resolution: float, settings: Settings) -> Lattice
 
 
 def _lattice(target: Target, resolution: float, settings: Settings) -> Lattice:
+    cores.begin(_ball)
     filtered = target.filtered(resolution, resolution / VOXELS_PER_RESOLUTION, settings)
     positions_zyx = _positions(target, filtered)
     bordered = np.pad(filtered.density.values_zyx, BALL_VOXELS)
@@ -178,7 +180,7 @@ def _positions(target: Target, filtered: FilteredMap) -> np.ndarray:
     return _on_lattice(index_zyx - index_zyx[:, :1]) + index_zyx[:, :1]  # so that there is at least one
 
 
-@cache
+@kept_table
 def _ball() -> _Ball:
     images_zyx = SIGNS_XYZ[:, ::-1, None] * _on_lattice(ball_offsets(BALL_VOXELS))
     names = (2 * BALL_VOXELS + 1) ** np.arange(3) @ images_zyx  # (4, points): one number for each image
@@ -191,7 +193,7 @@ def _ball() -> _Ball:
     return _Ball(offsets_zyx.astype(np.int32), volumes.astype(np.float32), smooth.astype(np.float32))
 
 
-@cache
+@kept_table
 def _rotations() -> np.ndarray:
     """The h·R, of shape (4, n, 3, 3). Of each such four, R is the one that turns by the least angle."""
     everywhere = uniform_rotations(ROTATIONS)

@@ -12,7 +12,7 @@ all. The neighbours' side chains are not known either. So each round takes for t
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import gemmi
@@ -34,6 +34,7 @@ from jaxfit.chemistry.residues import (
     in_backbone_frame,
 )
 from jaxfit.chemistry.results import COARSEST_TESTED
+from jaxfit.keeping import kept_table
 from jaxfit.maps.target import Target
 from jaxfit.models.atoms import atom_table
 from jaxfit.models.body import residue_labels
@@ -191,7 +192,7 @@ def _composition(kinds: np.ndarray) -> np.ndarray:
     return counts / counts.sum()
 
 
-@cache
+@kept_table
 def _lattice() -> _Lattice:
     known, masses = library(), slot_masses().copy()
     for kind, name in enumerate(AMINO_ACIDS):

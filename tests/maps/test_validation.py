@@ -15,6 +15,7 @@ from jaxfit.errors import InputError
 from jaxfit.jobs.validate import validate_models
 from jaxfit.maps.envelope import make_target
 from jaxfit.maps.validation.correlations import first_crossing, q_scores
+from jaxfit.maps.validation.difference import _widened
 from jaxfit.maps.validation.model_map import cut_region, model_spectrum
 from jaxfit.maps.validation.results import FscCurve
 from jaxfit.maps.validation.scatterers import gather_scatterers, label_residues
@@ -347,3 +348,11 @@ def test_the_missing_chain_of_haemoglobin_is_found_by_screening_its_blob(data_di
     best = jaxfit.screen(map_path, [jaxfit.read_model(path, chains=["C"])], 3.2, mask=blob.mask).ranking[0]
     centre_xyz = np.average(missing.positions_xyz, 0, missing.masses)
     assert np.linalg.norm(best.solution.position_xyz - centre_xyz) < 1
+
+
+@pytest.mark.parametrize("reach", [0.5, 1.5, 2.0])
+def test_a_blob_is_widened_to_the_voxels_that_lie_nearest_to_it(reach):
+    labels = np.zeros((7, 8, 9), np.int32)
+    labels[0, 0, 0], labels[3, 4, 3:5], labels[3, 4, 7] = 1, 2, 3
+    distances, nearest = ndimage.distance_transform_edt(labels == 0, return_indices=True)
+    assert np.array_equal(_widened(labels, reach), labels[tuple(nearest)] * (distances <= reach))

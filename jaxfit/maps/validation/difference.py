@@ -1,13 +1,14 @@
 """The map minus the model's map: how much of the molecule is explained, and the blobs that are not."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import fft, ndimage
 from scipy.spatial import KDTree
 
-from jaxfit.cores import each
+from jaxfit.cores import begin, each
 from jaxfit.maps.filters import regrid, resample
 from jaxfit.maps.grids import bounding_box, cut_box
 from jaxfit.maps.resolution import Shells
@@ -82,7 +83,8 @@ def _low_gains(region: Region, spectrum: np.ndarray, at: np.ndarray, known: np.n
         return np.zeros(count)
     observed = resized_spectrum(fft.rfftn(region.local.values_zyx), fine, shape)
     wanted = smoothed(observed - model * np.interp(radii, at, known))[under]
-    design = np.array([smoothed(model * np.interp(radii, at, hat))[under] for hat in np.eye(count, len(at))])
+    hats = list(np.eye(count, len(at)))
+    design = np.array(each(lambda hat: smoothed(model * np.interp(radii, at, hat))[under], hats))
 
     bends = np.diff(np.eye(count), axis=0)
     weights, gains = np.ones(len(wanted)), np.zeros(count)
@@ -112,14 +114,15 @@ def find_unexplained(
     solid = max(target.resolution, SOLID_RESOLUTION)
     sigma = SIGMA_PER_RESOLUTION * np.sqrt(solid**2 - target.resolution**2)
     step = max(solid / VOXELS_PER_RESOLUTION, difference.voxel_size)
-    grid = resample(difference, step, sigma=sigma)
-    left = grid.values_zyx.astype(float)
-    model = resample(modelled, step, sigma=sigma).values_zyx.astype(float)
+    grid, smoothed = each(partial(resample, voxel_size=step, sigma=sigma), [difference, modelled])
+    left, model = grid.values_zyx.astype(float), smoothed.values_zyx.astype(float)
     whole, model = left + model, np.maximum(model, 0)
     enveloped = regrid(target.envelope, grid) > 0.5
     if not (enveloped & (whole > 0)).any():
         return Unexplained(np.nan, ())
     typical = typical_density(whole[enveloped & (whole > 0)])
+    scale = begin(partial(_da_per_unit, grid, model, typical, atoms, solid))
+    tree = begin(partial(KDTree, atoms.positions_xyz, balanced_tree=False))
     molecule = enveloped & (whole > CORE_LEVEL * typical)
     explained = np.minimum(model, whole)[molecule].sum() / whole[molecule].sum()
 
@@ -131,20 +134,20 @@ def find_unexplained(
     if not count:
         return Unexplained(explained, ())
     owners = _widened(cores, solid / 2 / step) * (left > RIM_LEVEL * typical)
-    da_per_unit = _da_per_unit(grid, model, typical, atoms, solid)
-    masses = np.bincount(owners.ravel(), left.ravel()) * da_per_unit
+    masses = np.bincount(owners.ravel(), left.ravel()) * scale()
     peaks = np.zeros(count + 1)
-    np.maximum.at(peaks, cores[enveloped], left[enveloped] / noise)
+    inside = enveloped & (cores > 0)
+    np.maximum.at(peaks, cores[inside], left[inside] / noise)
     real = (peaks > PEAK_SIGMAS) & (masses > PROTEIN_DENSITY * (SMALLEST_SIDE * solid) ** 3)
     heaviest = [label for label in np.argsort(-masses) if label and real[label]][:MOST_BLOBS]
 
-    tree = KDTree(atoms.positions_xyz, balanced_tree=False)
+    atom_tree = tree()
 
     def blob(label: int) -> Blob:
         core = cores == label
         voxels_xyz = grid.to_xyz(np.argwhere(core))
         centre_xyz = np.average(voxels_xyz, axis=0, weights=left[core])
-        gaps, closest = tree.query(voxels_xyz)  # not from the centre, which in a micelle is in the protein
+        gaps, closest = atom_tree.query(voxels_xyz)  # not the centre, which in a micelle is in the protein
         residue, gap = int(atoms.residues[closest[gaps.argmin()]]), float(gaps.min())
         mask = _mask_round(replace(grid, values_zyx=core), solid)
         volume = core.sum() * step**3
