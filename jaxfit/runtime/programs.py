@@ -102,9 +102,7 @@ class _Store:
         self._needed: list[str] = []  # the job, and then the programs
         self._loaded: dict[str, _Program | None] = {}
         self._is_guessing = threading.Lock()
-        self._orders: list[list[str]] = []  # what earlier commands needed, the latest first
-        with suppress(OSError, ValueError):
-            self._orders = list(map(str.split, self._orders_path.read_text("ascii").splitlines()))
+        self._orders = self._read_orders()
 
     def load(self, name: str) -> _Program | None:
         """None if it is missing, damaged or of no use here, and then it is made anew."""
@@ -143,9 +141,16 @@ class _Store:
             : cores.core_count()
         ]
 
+    def _read_orders(self) -> list[list[str]]:
+        """What earlier commands needed, the latest first."""
+        try:
+            return list(map(str.split, self._orders_path.read_text("ascii").splitlines()))
+        except (OSError, ValueError):
+            return []
+
     def save_order(self) -> None:
         """A file that is cut short, or that two commands write at once, only makes for poorer guesses."""
-        others = [order for order in self._orders if set(order) != set(self._needed)]
+        others = [order for order in self._read_orders() if set(order) != set(self._needed)]
         with suppress(OSError):
             self._orders_path.write_text("\n".join(map(" ".join, [self._needed, *others][:MOST_ORDERS])))
 
