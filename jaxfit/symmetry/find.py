@@ -149,14 +149,11 @@ class PointGroupSearch:
             return [Start(frame, level) for frame in frames]
 
         scans = [(self.coarsest, scanned, 3 if order or scanned == 2 else 1) for scanned in scanned_orders]
-        scans += [(self.middle, scanned_orders[0], 2)] * (self.middle < self.coarsest)
-        found = threads.side_by_side(lambda one: scan(*one), scans)
-        return [
-            *(Start(frame, self.coarsest) for frame in axes.inertia_axes(particle)),
-            *chain(*found[: len(scanned_orders)]),
-            Start(self.roundest, self.middle),
-            *chain(*found[len(scanned_orders) :]),
-        ]
+        if self.middle < self.coarsest:
+            scans.append((self.middle, scanned_orders[0], 2))
+        known = [Start(frame, self.coarsest) for frame in axes.inertia_axes(particle)]
+        scanned = threads.side_by_side(lambda one: scan(*one), scans)
+        return list(chain(known, *scanned, [Start(self.roundest, self.middle)]))
 
     def _follow(self, axis: FoundAxis, level: int, order: int | None) -> FoundAxis:
         """The axis refined at one level. Its order is read anew, since a high one shows only in detail."""

@@ -166,7 +166,7 @@ MOST_VOXELS = 256**3  # of the level for the lattice: an amyloid's 4.8 Å must s
 END_SHARE = 0.15  # of the volume, left out at each end, where a filament is ragged or fades
 COARSE_RADII = 1 / 2  # the resolution at which the search starts, in radii of the filament
 AXES_FOLLOWED = 2
-HOPELESS = 0.45  # of what noise allows a far screw; filaments reach 0.9 at every level, and most globules 0.3
+HOPELESS = 0.45  # of what noise allows a far screw; a helix that shows reaches 0.9, and most globules 0.3
 REFINED_POINTS = 1024
 SPARE_POINTS = 4  # times as many are tried as are needed, since some will leave the box
 PARALLEL = np.cos(np.radians(10))
@@ -183,7 +183,8 @@ class FoundHelix(NamedTuple):
 class HelixSearch:
     """The search in one particle, given the axis about which it is roundest.
 
-    Unless a helix `is_stated`, a far screw that is hopeless at one level is not followed to finer ones.
+    Unless a helix `is_stated`, far screws that are all hopeless at one level are not followed to finer ones.
+    One that found no hold, and so has a correlation of 0, may lie on a tube that is smooth at that level.
     """
 
     def __init__(self, particle: Particle, roundest: Frame, *, is_stated: bool) -> None:
@@ -199,7 +200,7 @@ class HelixSearch:
             found.sort(key=lambda placed: -placed.correlation)
             starts = [placed.frame for placed in found[:AXES_FOLLOWED]]
             signal = 1 - particle.detail(level).noise_share(particle.points_xyz[:MOST_POINTS])
-            if not is_stated and found[0].correlation < HOPELESS * signal:
+            if not is_stated and all(0 < one.correlation < HOPELESS * signal for one in found):
                 break
         self.far = found[0]
 

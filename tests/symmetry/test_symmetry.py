@@ -14,6 +14,7 @@ from experiments import symmetry_detection as maps
 from experiments.symmetry_detection import Helix
 from jaxfit import DensityMap, InputError, read_map, read_model
 from jaxfit.maps.envelope import make_target
+from jaxfit.maps.simulation import point_density
 from jaxfit.models.body import Poses
 from jaxfit.symmetry import check_symmetry_name, find_symmetry, point_group
 
@@ -210,6 +211,21 @@ def test_a_short_noisy_filament_keeps_its_step(helix, radius, length, resolution
 )
 def test_hard_simulated_maps(case):
     assert maps.is_right(find_symmetry(make_target(case.make(), case.resolution), "auto"), case.truth)
+
+
+@pytest.mark.slow
+def test_a_fine_lattice_is_found_on_a_tube_that_is_smooth_when_blurred():
+    rng, steps = np.random.default_rng(0), np.arange(-165, 165)
+    angles, centre = np.radians(13.6 * steps), 72
+    lattice_xyz = centre + np.column_stack([42 * np.cos(angles), 42 * np.sin(angles), 0.42 * steps])
+    grid = DensityMap(np.zeros((72,) * 3, np.float32), 2.0)
+    lattice = point_density(lattice_xyz, np.ones(len(steps)), 11.5, like=grid).values_zyx
+    _, y, x = 2 * np.indices(lattice.shape) - centre
+    lumps = ndimage.gaussian_filter(rng.normal(size=lattice.shape), 5)
+    wall = np.exp(-(((np.hypot(y, x) - 42) / 7) ** 2)) * (1 + 0.1 * lumps / lumps.std())
+    values = lattice / lattice.max() + wall + 0.02 * rng.normal(size=lattice.shape)
+    found = find_symmetry(make_target(replace(grid, values_zyx=values.astype(np.float32)), 8.0), "auto")
+    assert maps.is_right(found, Helix(13.6, 0.42))
 
 
 @pytest.mark.slow
