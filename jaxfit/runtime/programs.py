@@ -37,6 +37,7 @@ from jaxfit.runtime.cache import jax_cache_paused, private_folder
 from jaxfit.runtime.monitor import digest
 
 MOST_BYTES = 1 << 30  # room for about a thousand programs; beyond it, those longest unused make room
+MOST_AHEAD = 16  # programs; a wrong guess wastes a core's time, so with fewer cores there are fewer
 MOST_ORDERS = 50  # of the latest commands that differed
 _TRACED_UNDER = ("jax_enable_x64", "jax_default_matmul_precision")  # what a `with` block may have changed
 CPU_INFO = Path("/proc/cpuinfo")
@@ -108,8 +109,9 @@ class _Store:
         """None if it is missing, damaged or of no use here, and then it is made anew."""
         with suppress(OSError):
             os.utime(self.folder / name)
-        # A load that came too early may have lacked a class or a kernel that only a later import brings.
-        program = self._load_once(name) or _load(self.folder / name)
+        if not self._loaded.get(name, True):  # a guess may have lacked what only a later import brings
+            del self._loaded[name]
+        program = self._load_once(name)
         self.note(name)
         return program
 
@@ -118,28 +120,34 @@ class _Store:
         cores.begin(self._load_ahead)
 
     def _load_once(self, name: str) -> _Program | None:
-        return made_once(self._loaded, name, partial(_load, self.folder / name))
+        if name not in self._loaded:
+            with threads.importing:  # as for all unpickling
+                if name not in self._loaded:
+                    self._loaded[name] = _load(self.folder / name)
+        return self._loaded[name]
 
     def _load_ahead(self) -> None:
         """One at a time, so that a load that is needed now waits for one at most, and so does the exit."""
         if not self._is_guessing.acquire(blocking=False):
             return
         try:
-            for name in (guesses := [name for name in self._likely_next() if name not in self._loaded])[:1]:
-                self._load_once(name)
+            if guesses := [name for name in self._likely_next() if name not in self._loaded]:
+                self._load_once(guesses[0])
         finally:
             self._is_guessing.release()
         if guesses:
             cores.begin(self._load_ahead)
 
     def _likely_next(self) -> list[str]:
-        """By the likest earlier command. A wrong guess wastes a core's time, so each core gets one."""
-        needed, of_use = set(self._needed), _circumstances()
-        orders = [order for order in self._orders if needed.issuperset(order[:1])]
-        likest = max(orders, key=lambda order: len(needed.intersection(order)), default=[])
-        return [name for name in likest if name.startswith(of_use) and name not in needed][
-            : cores.core_count()
+        """By the earlier command of this job, and in these circumstances, that is likest to this one."""
+        needed = set(self._needed)
+        orders = [
+            one
+            for one in self._orders
+            if one[1:] and one[0] in needed and one[-1].startswith(_circumstances())
         ]
+        likest = max(orders, key=lambda order: len(needed.intersection(order)), default=[])
+        return [name for name in likest if name not in needed][: min(cores.core_count(), MOST_AHEAD)]
 
     def _read_orders(self) -> list[list[str]]:
         """What earlier commands needed, the latest first."""
@@ -150,9 +158,11 @@ class _Store:
 
     def save_order(self) -> None:
         """A file that is cut short, or that two commands write at once, only makes for poorer guesses."""
-        others = [order for order in self._read_orders() if set(order) != set(self._needed)]
-        with suppress(OSError):
-            self._orders_path.write_text("\n".join(map(" ".join, [self._needed, *others][:MOST_ORDERS])))
+        orders, needed = self._read_orders(), set(self._needed)
+        if not any(needed < set(order) for order in orders):  # as when the command was refused
+            orders = [self._needed, *(order for order in orders if set(order) != needed)]
+            with suppress(OSError):
+                self._orders_path.write_text("\n".join(map(" ".join, orders[:MOST_ORDERS])))
 
 
 @cache
@@ -230,7 +240,7 @@ def _hardware() -> object:
 
 def _load(path: Path) -> _Program | None:
     """It imports nothing, since JAX's own part needs only the modules that `import jax` brings."""
-    with suppress(Exception), threads.importing:
+    with suppress(Exception):
         (code, inputs, outputs), device_ids, output_tree = cores.unpickled(zlib.decompress(path.read_bytes()))
         devices = [{device.id: device for device in jax.devices()}[number] for number in device_ids]
         executable = serialize_executable.deserialize_and_load(

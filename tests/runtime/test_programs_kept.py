@@ -125,6 +125,7 @@ def test_a_command_loads_ahead_what_the_likest_earlier_one_needed_next(tmp_path,
     assert loads_for("build", "sxyz") == "suvxyz"
     assert loads_for("fit", "s") == "s"
     assert loads_for("build", "su") == "sxyuvw"
+    assert loads_for("build", "") == loads_for("build", "") == "sx"
     (tmp_path / "orders.txt").write_bytes(b"fit \xff")
     assert loads_for("fit", "s") == "s"
 
