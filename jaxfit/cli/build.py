@@ -104,7 +104,7 @@ def split_copies(word: str, default: int | str = 1) -> tuple[str, int | str]:
 
 
 def _print_symmetry(result: Result, asked: str | None) -> None:
-    """The symmetry that was used, as run.json has it; or that there is none, if it was looked for."""
+    """The symmetry that was used, as run.json has it; or that `auto` used none."""
     if group := result.details.get("symmetry"):
         axis, centre = (
             ", ".join(f"{value:.2f}" for value in group[key]) for key in ("axis_xyz", "centre_xyz")
@@ -113,7 +113,7 @@ def _print_symmetry(result: Result, asked: str | None) -> None:
         placing = f"axis ({axis}) through ({centre}) Å{screw}"
         print(f"{group['name']} {placing}; correlation {group['correlation']:.2f}")
     elif (asked or "").lower() == "auto":
-        print("The map shows no symmetry.")
+        print("No symmetry was imposed.")
 
 
 def _print_sampling(result: AssemblyResult, *, asked: bool) -> None:

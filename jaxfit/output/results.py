@@ -267,7 +267,8 @@ def _write_assembly_files(result: AssemblyResult, folder: Path) -> list[str]:
                 row["rejected_file"] = _write_moved(body.model, body.rejected, folder / f"rejected_{number}")
                 row |= solution_cells(body.rejected, "rejected_")
         rows.append(row)
-    write_csv(folder / TABLES["assemble"], rows, list(dict.fromkeys(chain(BODY_COLUMNS, *rows))))
+    sampled = dict.fromkeys(chain(*(sampling_cells(one) for body in result.bodies if (one := body.solution))))
+    write_csv(folder / TABLES["assemble"], rows, [*BODY_COLUMNS, *sampled, "sequence"])
     return [ASSEMBLY, *_write_alternatives(result, folder)] if anything else []
 
 

@@ -39,7 +39,7 @@ def blob_file(number: int) -> str:
 
 @contextmanager
 def validation_files(validation: Validation, resolution: float, folder: Path) -> Iterator[None]:
-    """Write them round the block, during which another core makes the long table of residues."""
+    """Write them into a staged folder. While the block runs, another core makes the table of residues."""
     per_residue = validation.residues, validation.residue_ccs, validation.residue_q_scores, validation.places
     table = cores.begin(partial(workers.call, _residue_table, *per_residue))
     record: dict[str, object] = {"format_version": FORMAT_VERSION, **validation.numbers()}

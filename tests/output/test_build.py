@@ -155,7 +155,7 @@ def test_the_terminal_folds_copies_that_are_alike(capsys):
 def test_no_symmetry_is_reported_only_if_it_was_looked_for(in_place, capsys):
     result = build_result()
     print_build(replace(result, details=result.details | {"symmetry": None, "in_place": in_place}), Path())
-    assert ("shows no symmetry" in capsys.readouterr().out) != in_place
+    assert ("No symmetry was imposed" in capsys.readouterr().out) != in_place
 
 
 @pytest.fixture

@@ -62,6 +62,16 @@ def test_support_follows_the_released_columns_and_is_read_back(tmp_path):
         assert "Unsupported: A:5-20 A:70-91" in text
 
 
+@pytest.mark.parametrize("first_is_sampled", [False, True])
+def test_the_columns_of_sampling_keep_their_place_whichever_body_was_sampled(first_is_sampled, tmp_path):
+    solutions = [solution(0), replace(solution(1), precision=2.0, margin=5.0)][
+        :: -1 if first_is_sampled else 1
+    ]
+    bodies = tuple(PlacedModel(planted.model(), 1, one) for one in solutions)
+    jaxfit.write_result(assembly_result(bodies=bodies), tmp_path, report=False)
+    assert list(jaxfit.read_result(tmp_path).rows[0])[-3:] == ["precision", "margin", "sequence"]
+
+
 def test_an_unplaced_body_has_its_reason_and_its_rejected_pose_but_no_solution(tmp_path):
     jaxfit.write_result(validated(1), tmp_path)
     _, (placed, refused), solutions = jaxfit.read_result(tmp_path)
