@@ -119,6 +119,7 @@ def csv_bytes(rows: Sequence[Mapping[str, object]], columns: Sequence[str] | Non
 
 def _cell(value: object) -> str:
     text = "" if value is None else str(value)
-    if not text or text.isalnum() or isinstance(value, float | numbers.Real) or _NUMBER.fullmatch(text):
+    is_number = isinstance(value, float | numbers.Real)  # the first is far quicker to check
+    if not text or is_number or text.isalnum() or _NUMBER.fullmatch(text):
         return text
     return _FORMULA_START.sub(r"\1'", text)

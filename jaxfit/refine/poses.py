@@ -116,11 +116,17 @@ def refine_poses(score: Score, density: PackedMap, footprint: Footprint, poses: 
     if not callable(score.compare):  # padding is never read, so one program serves all footprints
         footprint = resized(footprint, FINE_POINTS)
     count = len(poses.scores)
-    size = GROUP if devices.on_gpu() else GROUP * max(1, CPU_POSES // GROUP // jax.device_count())
+    size = _group_size()
     groups = poses.take(np.minimum(np.arange(count + -count % size), count - 1).reshape(-1, size))
     bodies = np.zeros(len(groups.scores), np.int32)
     found = _refine_groups(score, density, stacked([footprint]), bodies, groups, steps, GPU_POSES // GROUP)
     return Poses(*(np.concatenate(field)[:count] for field in found))
+
+
+def _group_size() -> int:
+    """A CPU device takes one group in a round. With few devices it is larger, so there are fewer rounds."""
+    share = CPU_POSES // jax.device_count() // GROUP * GROUP
+    return GROUP if devices.on_gpu() else max(GROUP, share)
 
 
 def refine_library(density: PackedMap, footprints: Sequence[Footprint], poses: Poses, steps: int) -> Poses:

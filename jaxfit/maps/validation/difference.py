@@ -164,7 +164,7 @@ def _widened(labels_zyx: np.ndarray, reach_voxels: float) -> np.ndarray:
     lengths = np.linalg.norm(offsets_zyx, axis=0)
     steps = np.array(padded.strides) // padded.itemsize @ offsets_zyx
     labels = padded.take(labelled := np.flatnonzero(padded))
-    for offset in np.argsort(-lengths):  # the nearest is written last
+    for offset in np.argsort(-lengths, kind="stable"):  # the nearest is written last
         if lengths[offset] <= reach_voxels:
             padded.put(labelled + steps[offset], labels)
     return padded[tuple(slice(border, border + side) for side in labels_zyx.shape)]
