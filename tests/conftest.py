@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ def pytest_configure():
     from jaxfit.runtime import process
 
     process.configure()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job and its children ignore it
 
 
 def pytest_unconfigure():

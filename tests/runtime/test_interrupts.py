@@ -55,11 +55,8 @@ def start():
     def start(*words, **environment):
         environment["PYTHONPATH"] = os.pathsep.join([str(Path(jaxfit.__file__).parents[1]), *sys.path])
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        # The tests may run as a background job, whose children would ignore SIGINT too.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         command = [sys.executable, *map(str, words)]
         started.append(subprocess.Popen(command, env=os.environ | environment, **options))
-        signal.signal(signal.SIGINT, before)
         return started[-1]
 
     yield start
