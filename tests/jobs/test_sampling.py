@@ -81,7 +81,7 @@ def test_links_place_what_the_map_does_not(tmp_path, capsys):
         assert f'open "links_{status}.bild"' in script
         assert (out / f"links_{status}.bild").read_text().count(".cylinder") == count
     assert (out / "report.html").read_text().count('class="badge violated"') == 3
-    assert list(rows[0])[-2:] == ["precision", "margin"]
+    assert list(rows[0])[-3:] == ["precision", "margin", "sequence"]
 
 
 @pytest.mark.slow
